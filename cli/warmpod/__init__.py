@@ -1,0 +1,1 @@
+"""A KV-cache-aware router and indexer for LLM fleets."""

@@ -1,0 +1,86 @@
+"""What is known about a serving pod: where it is, what it serves and how busy it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from warmpod_proto.addresses import Address, Endpoint
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+MAX_RANKS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class PodSpec:
+    """A pod as configuration or discovery names it."""
+
+    address: Address
+    scheme: str = "http"
+    events: Endpoint | None = None
+    replay: Endpoint | None = None
+    ranks: int = 1
+    instance: str = ""
+    """Tells a new pod from an earlier one at the same address: the UID, on Kubernetes."""
+
+    METAVAR = "POD"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Reads `http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N]`."""
+        url, *parts = (part.strip() for part in text.split(","))
+        scheme, _, location = url.rstrip("/").removesuffix("/v1").partition("://")
+        if scheme not in _DEFAULT_PORTS:
+            raise ValueError(f"a pod starts with http:// or https://, as in http://127.0.0.1:8000, not {url!r}")
+        if ":" not in location.rpartition("]")[2]:
+            location += f":{_DEFAULT_PORTS[scheme]}"
+        options: dict[str, Any] = {}
+        for part in parts:
+            key, _, value = (side.strip() for side in part.partition("="))
+            if key in options:
+                raise ValueError(f"{key}= is given twice for {url}")
+            if key in ("events", "replay"):
+                options[key] = Endpoint.parse(value)
+            elif key == "ranks" and value.isdecimal() and 1 <= int(value) <= MAX_RANKS:
+                options[key] = int(value)
+            else:
+                raise ValueError(f"expected events=ENDPOINT, replay=ENDPOINT or ranks=1..{MAX_RANKS}, not {part!r}")
+        return cls(Address.parse(location), scheme, **options)
+
+    @property
+    def id(self) -> str:
+        return str(self.address)
+
+    @property
+    def url(self) -> str:
+        return f"{self.scheme}://{self.address}"
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModels:
+    """A pod's answer to `/v1/models`."""
+
+    names: tuple[str, ...]
+    """The base model's served names. The first is the one that the engine calls its own."""
+    root: str | None = None
+    """The Hub name or folder that the base model was loaded from."""
+    adapters: Mapping[str, str | None] = field(default_factory=dict)
+    """Each adapter's name and `root`."""
+    max_model_len: int | None = None
+
+    def serves(self, model: str) -> bool:
+        return model in self.names or model in self.adapters
+
+
+@dataclass(frozen=True, slots=True)
+class EngineLoad:
+    """One rank's load, from the engine's own metrics."""
+
+    measured_at: float
+    """On the monotonic clock."""
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0
+    """The share of the cache that running requests hold, from 0 to 1."""
+    cache_tokens: int | None = None
+    active_adapters: frozenset[str] = frozenset()
+    max_adapters: int | None = None

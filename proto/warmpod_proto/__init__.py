@@ -1,0 +1,1 @@
+"""What crosses a wire: gRPC contracts, KV events, ZMQ framing, HTTP plumbing and OpenAI errors."""

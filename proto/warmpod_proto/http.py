@@ -1,0 +1,54 @@
+"""The HTTP plumbing that every component's listeners share."""
+
+import os
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from warmpod_proto.addresses import Address
+from warmpod_proto.errors import ApiError, UsageError
+
+
+def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
+    return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
+
+
+def error_response(error: ApiError) -> web.Response:
+    return json_response(error.body(), error.status, error.headers)
+
+
+@web.middleware
+async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Answers an `ApiError`, and aiohttp's own refusals, in OpenAI's error shape."""
+    try:
+        return await handler(request)
+    except ApiError as error:
+        return error_response(error)
+    except web.HTTPError as error:
+        return error_response(ApiError(error.status, error.text or error.reason))
+
+
+def cannot_listen(address: object, flag: str, error_number: int | None, fallback: str = "") -> UsageError:
+    cause = os.strerror(error_number).lower() if error_number and error_number > 0 else fallback
+    return UsageError(f"cannot listen on {address}: {cause}. Choose another address with {flag}.")
+
+
+@asynccontextmanager
+async def listening(
+    app: web.Application, address: Address, flag: str, *, tls: ssl.SSLContext | None = None, drain_seconds: float = 1.0
+) -> AsyncIterator[web.AppRunner]:
+    """Serves `app`. A client's disconnect cancels its handler; on exit, running handlers get `drain_seconds`."""
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, address.host, address.port, ssl_context=tls, backlog=2048).start()
+        except OSError as error:
+            raise cannot_listen(address, flag, error.errno, str(error)) from None
+        yield runner
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,1 @@
+"""Who gets the request: load ledger, policies, HTTP proxy, endpoint picker and status page."""

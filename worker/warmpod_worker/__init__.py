@@ -1,0 +1,1 @@
+"""What runs in a serving pod: the engine, its models and the sidecar."""
