@@ -1,0 +1,13 @@
+"""The base of every command's settings.
+
+A field is written `name: Annotated[type, "Help."] = default`, and becomes the flag `--name`, the YAML key `name` and
+the variable `WARMPOD_NAME`. After the help may come the markers "positive" (0 is refused) and "positional".
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    def __post_init__(self) -> None:
+        """Groups of settings check their own fields here, raise `UsageError`, and call `super()`."""
