@@ -1,0 +1,3 @@
+from warmpod.cli import main
+
+main()

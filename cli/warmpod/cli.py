@@ -1,0 +1,111 @@
+"""The `warmpod` command line, built from the commands' settings classes."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+from cyclopts import App, CycloptsError, Parameter
+
+from warmpod.commands import COMMANDS, Command
+from warmpod.config import Given, read_file, read_variables, resolve
+from warmpod.logs import LogSettings, configure_logging
+from warmpod.options import Option, options_of
+from warmpod_proto.errors import UsageError
+
+_USAGE_STATUS = 2
+_INTERRUPTED_STATUS = 130
+_CONFIG = Option("config", Path, "A YAML file with any of these options as keys.", None, False, frozenset())
+
+
+def main() -> NoReturn:
+    try:
+        try:
+            sys.exit(run(sys.argv[1:]))
+        except ExceptionGroup as group:
+            # A start-up failure inside a task group is still one line.
+            raise _first_usage_error(group) or group from None
+    except (UsageError, CycloptsError) as error:
+        print(f"warmpod: {error}", file=sys.stderr)
+        sys.exit(_USAGE_STATUS)
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED_STATUS)
+
+
+def _first_usage_error(error: BaseException) -> UsageError | None:
+    if isinstance(error, ExceptionGroup):
+        return next(filter(None, map(_first_usage_error, error.exceptions)), None)
+    return error if isinstance(error, UsageError) else None
+
+
+def run(arguments: Sequence[str]) -> int:
+    app = App(
+        name="warmpod",
+        help="A KV-cache-aware router and indexer for LLM fleets.",
+        version=lambda: version("warmpod"),
+        help_format="plaintext",
+    )
+    for position, (name, command) in enumerate(COMMANDS.items()):
+        chosen = name in arguments[:1] or (name in arguments and arguments[0].startswith("-"))
+        app.command(_handler(command) if chosen else lambda: 0, name=name, help=command.summary, sort_key=position)
+    handler, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False, verbose=False)
+    return handler(*bound.args, **bound.kwargs) or 0
+
+
+def load_settings(command: Command, flags: Mapping[str, Given], environment: Mapping[str, str]) -> tuple[Any, Any]:
+    """The command's own settings, and its log settings."""
+    options = _options(command)
+    sources = [flags, read_variables([_CONFIG, *options], environment)]
+    if path := resolve([_CONFIG], *sources).get("config"):
+        other = COMMANDS.get(command.shares_config_with or "")
+        sources.append(read_file(path, options, {option.key for option in _options(other)} if other else ()))
+    own, logs = (kind(**resolve(options_of(kind), *sources)) for kind in (command.settings_class(), LogSettings))
+    return own, logs
+
+
+def _options(command: Command) -> list[Option]:
+    return [*options_of(command.settings_class()), *options_of(LogSettings)]
+
+
+def _handler(command: Command) -> Callable[..., int]:
+    """A function whose signature shows the command's options to cyclopts. It takes every value as text."""
+    options = sorted([*_options(command), _CONFIG], key=lambda option: not option.positional)
+    signature = inspect.Signature(list(map(_parameter, options)))
+
+    def handler(*args: object, **kwargs: object) -> int:
+        typed = signature.bind(*args, **kwargs).arguments
+        flags = {
+            option.name: Given(value if isinstance(value, list) else [str(value)], option.flag)
+            for option in options
+            if (value := typed.get(option.name)) is not None
+        }
+        settings, log_settings = load_settings(command, flags, os.environ)
+        configure_logging(log_settings)
+        return command.run(settings)
+
+    handler.__signature__ = signature  # type: ignore[attr-defined]
+    handler.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
+    return handler
+
+
+def _parameter(option: Option) -> inspect.Parameter:
+    notes = [
+        f"One of: {', '.join(option.choices)}." if option.choices else "",
+        "May be repeated." if option.repeated else "",
+        "[required]" if option.required else "",
+        f"[default: {option.default_text}]" if option.default_text else "",
+    ]
+    described = Parameter(
+        name=option.flag,
+        help=" ".join(filter(None, [option.help, *notes])),
+        metavar=option.metavar or None,
+        negative=f"--no-{option.key}" if option.kind is bool else (),
+        show_default=False,
+        json_list=False,
+    )
+    text_type: Any = bool if option.kind is bool else list[str] if option.repeated else str
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD if option.positional else inspect.Parameter.KEYWORD_ONLY
+    return inspect.Parameter(option.name, kind, default=None, annotation=Annotated[text_type | None, described])

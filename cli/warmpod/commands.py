@@ -1,0 +1,111 @@
+"""The table of commands. Each is named by its import path, so that a command loads only what it needs."""
+
+import asyncio
+import contextlib
+import resource
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from pkgutil import resolve_name
+from typing import Any
+
+import uvloop
+
+
+@dataclass(frozen=True)
+class Command:
+    summary: str
+    settings: str
+    entry: str
+    """A function from settings to an exit status or, for a server, an async context manager that serves."""
+    server: bool = False
+    shares_config_with: str | None = None
+
+    def settings_class(self) -> type[Any]:
+        loaded: type[Any] = resolve_name(self.settings)
+        return loaded
+
+    def run(self, settings: object) -> int:
+        entry = resolve_name(self.entry)
+        if not self.server:
+            return int(entry(settings))
+        _raise_open_file_limit()
+        uvloop.run(_serve_until_signalled(entry, settings))
+        return 0
+
+
+COMMANDS = {
+    "demo": Command(
+        "Start a small fleet on this machine, and compare round robin with cache-aware routing.",
+        "warmpod.demo.settings:DemoSettings",
+        "warmpod.demo.command:run",
+    ),
+    "router": Command(
+        "Send each OpenAI request to the pod that will answer it soonest.",
+        "warmpod_router.settings:RouterSettings",
+        "warmpod_router.server:serve",
+        server=True,
+    ),
+    "indexer": Command(
+        "Follow pods' KV events, and answer how much of a prompt each pod holds.",
+        "warmpod_indexer.settings:IndexerSettings",
+        "warmpod_indexer.server:serve",
+        server=True,
+    ),
+    "worker": Command(
+        "Serve a model, with a prefix cache that publishes KV events.",
+        "warmpod_worker.settings:WorkerSettings",
+        "warmpod_worker.server:serve",
+        server=True,
+    ),
+    "sidecar": Command(
+        "Mirror an engine's cache, so that any indexer can become exact at any time.",
+        "warmpod_worker.sidecar.settings:SidecarSettings",
+        "warmpod_worker.sidecar.server:serve",
+        server=True,
+    ),
+    "simulate": Command(
+        "Compare routing policies on a trace or a built-in workload, on a virtual clock.",
+        "warmpod.simulate.settings:SimulateSettings",
+        "warmpod.simulate.command:run",
+    ),
+    "score": Command("Ask how much of a prompt each pod holds.", "warmpod.score:ScoreSettings", "warmpod.score:run"),
+    "doctor": Command(
+        "Probe each pod, and name what keeps its cache hits from being predicted.",
+        "warmpod.doctor.settings:DoctorSettings",
+        "warmpod.doctor.command:run",
+        shares_config_with="router",
+    ),
+}
+
+
+def _raise_open_file_limit() -> None:
+    # Every pod and stream takes sockets, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65536 if hard == resource.RLIM_INFINITY else hard
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+async def _serve_until_signalled(
+    serve: Callable[[object], contextlib.AbstractAsyncContextManager[object]], settings: object
+) -> None:
+    """The first SIGTERM or Ctrl-C drains. One during start-up, or a second one, cancels."""
+    task, loop, stop = asyncio.current_task(), asyncio.get_running_loop(), asyncio.Event()
+    assert task is not None
+    serving = False
+
+    def on_signal() -> None:
+        if stop.is_set() or not serving:
+            task.cancel()
+        stop.set()
+
+    for signal_number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(signal_number, on_signal)
+    try:
+        async with serve(settings):
+            serving = True
+            await stop.wait()
+    except asyncio.CancelledError:
+        if not stop.is_set():
+            raise

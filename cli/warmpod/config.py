@@ -1,0 +1,97 @@
+"""Where settings come from: flags beat `WARMPOD_*` variables, which beat the YAML file."""
+
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+
+from warmpod.options import Option, suggestion
+from warmpod_proto.errors import UsageError
+
+
+class Given(NamedTuple):
+    """An option's value as the user wrote it, and where."""
+
+    texts: Sequence[str]
+    where: str
+
+
+def resolve(options: Sequence[Option], *sources: Mapping[str, Given]) -> dict[str, Any]:
+    """The value of each option that was given, from the first source that has it."""
+    values = {}
+    for option in options:
+        given = next((source[option.name] for source in sources if option.name in source), None)
+        if given is not None:
+            try:
+                values[option.name] = option.read(given.texts)
+            except ValueError as error:
+                raise UsageError(f"{given.where}: {error}") from None
+        elif option.required:
+            raise UsageError(f"{option.name.upper() if option.positional else option.flag} is required. {option.help}")
+    return values
+
+
+def read_variables(options: Sequence[Option], environment: Mapping[str, str]) -> dict[str, Given]:
+    # Other WARMPOD_* names are let be: Kubernetes sets some for every Service whose name starts with warmpod.
+    return {
+        option.name: Given(text.split() if option.repeated else [text], option.variable)
+        for option in options
+        if (text := environment.get(option.variable))
+    }
+
+
+def read_file(path: Path, options: Sequence[Option], tolerated: Collection[str] = ()) -> dict[str, Given]:
+    """Reads a YAML file. Keys in `tolerated` belong to another command that shares the file."""
+    known = {option.key: option for option in options}
+    given: dict[str, Given] = {}
+    first_lines: dict[str, int] = {}
+    for key_node, value_node in _entries(path):
+        line = key_node.start_mark.line + 1
+        written = str(key_node.value).strip()
+        key, where = written.removeprefix("--").replace("_", "-").lower(), f"{path}, line {line}"
+        if key in first_lines:
+            raise UsageError(f"{where}: {written!r} is already set on line {first_lines[key]}")
+        first_lines[key] = line
+        if key in known:
+            if not _is_null(value_node):
+                where = f"{where}, {written}"
+                given[known[key].name] = Given(_texts(value_node, known[key], where), where)
+        elif key not in tolerated:
+            raise UsageError(f"{where}: unknown key {written!r}.{suggestion(key, [*known, *tolerated], cutoff=0)}")
+    return given
+
+
+def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    # Nodes, not values: they have line numbers, and keep `no` and `1.10` as they were typed.
+    try:
+        documents = [node for node in yaml.compose_all(path.read_bytes(), yaml.SafeLoader) if not _is_null(node)]
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UsageError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 YAML: {str(error).splitlines()[0]}") from None
+    if not documents:
+        return []
+    if len(documents) > 1:
+        raise UsageError(f"{path}, line {documents[1].start_mark.line + 1}: expected one YAML document")
+    if not isinstance(documents[0], yaml.MappingNode):
+        raise UsageError(f"{path}: expected `key: value` lines, with a space after each colon")
+    return list(documents[0].value)
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _texts(node: yaml.Node, option: Option, where: str) -> list[str]:
+    def scalar(item: yaml.Node) -> str:
+        if not isinstance(item, yaml.ScalarNode):
+            raise UsageError(f"{where}: expected {option.metavar or 'true or false'}, written as after {option.flag}")
+        return str(item.value).strip()
+
+    if option.repeated and isinstance(node, yaml.SequenceNode):
+        return [scalar(item) for item in node.value if not _is_null(item)]
+    return [scalar(node)]

@@ -1,0 +1,1 @@
+"""`warmpod demo`: a small fleet of real processes on this machine."""

@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+from warmpod_proto.addresses import Address
+from warmpod_proto.settings import Settings
+
+TIMED_MODEL = "demo"
+
+
+@dataclass(frozen=True, kw_only=True)
+class DemoSettings(Settings):
+    model: Annotated[
+        str, "A Hub name or folder to run on the torch back end. `demo` needs no model: its workers only keep time."
+    ] = TIMED_MODEL
+    workers: Annotated[int | None, "How many workers to start: 4 for `demo`, else 2.", "positive"] = None
+    serve: Annotated[bool, "Keep the fleet up afterwards, until Ctrl-C."] = False
+    listen: Annotated[Address | None, "The router's address. By default, a free port."] = None
+    admin: Annotated[Address | None, "The address of the router's status page. By default, a free port."] = None
+
+    @property
+    def timed(self) -> bool:
+        return self.model == TIMED_MODEL
+
+    @property
+    def worker_count(self) -> int:
+        return self.workers or (4 if self.timed else 2)
