@@ -1,0 +1,115 @@
+"""Lists and watches pods on a Kubernetes API server."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube.core.resource import ApiInfo, NamespacedResource, ResourceDef
+
+from warmpod_indexer.discovery.pod_objects import PodObject, ReadyPods
+from warmpod_indexer.discovery.settings import DiscoverySettings
+from warmpod_indexer.pods import PodSpec
+from warmpod_proto.errors import UsageError
+from warmpod_proto.logs import ThrottledLog
+
+logger = logging.getLogger(__name__)
+log = ThrottledLog(__name__, interval=30.0)
+# The client's HTTP library logs every request.
+logging.getLogger("httpx2").setLevel(logging.WARNING)
+
+SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+# A watch over a connection that died silently looks like a quiet one, so each is renewed after this long.
+WATCH_SECONDS = 60.0
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.2, 10.0
+_PAGE_SIZE = 250
+
+
+class _Pod(PodObject, NamespacedResource):
+    _api_info = ApiInfo(ResourceDef("", "v1", "Pod"), plural="pods", verbs=["list", "watch"])
+
+
+class PodWatch:
+    def __init__(self, settings: DiscoverySettings, on_change: Callable[[Sequence[PodSpec]], None]) -> None:
+        self._settings = settings
+        self._on_change = on_change
+        self._client = _client_for(settings)
+        # A key with no value is sent as it is, so any selector can pass as one.
+        self._labels: dict[str, Any] = {str(settings.selector): None}
+        self._pods = ReadyPods(settings)
+        self._reported: set[PodSpec] | None = None
+        self._version = ""
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+
+    async def run(self) -> None:
+        async with contextlib.aclosing(_Closing(self._client)):
+            while True:
+                try:
+                    await self._list()
+                    while True:
+                        await self._watch()
+                except Exception as error:
+                    self._log_failure(error)
+                await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1.0))
+                self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
+
+    async def _list(self) -> None:
+        listing = self._client.list(_Pod, labels=self._labels, chunk_size=_PAGE_SIZE)
+        pods = ReadyPods(self._settings)
+        async for pod in listing:
+            pods.update(pod)
+        self._pods, self._version = pods, listing.resourceVersion
+        self._report()
+
+    async def _watch(self) -> None:
+        changes = self._client.watch(_Pod, labels=self._labels, resource_version=self._version)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(WATCH_SECONDS):
+                async for kind, pod in changes:
+                    self._version = pod.metadata.resourceVersion
+                    self._retry_seconds = _FIRST_RETRY_SECONDS
+                    if self._pods.update(pod, deleted=kind == "DELETED"):
+                        self._report()
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+
+    def _report(self) -> None:
+        specs = self._pods.specs()
+        if set(specs) == self._reported:
+            return
+        if not specs:
+            logger.warning("No ready pod in namespace %s matches %s", self._client.namespace, self._settings.selector)
+        self._reported = set(specs)
+        self._on_change(specs)
+
+    def _log_failure(self, error: Exception) -> None:
+        status = error.status.code if isinstance(error, ApiError) else getattr(error, "response", None)
+        status = getattr(status, "status_code", status)
+        if status == 410:
+            logger.debug("The watch expired; listing the pods again")
+        elif status == 403:
+            log.warning("Grant this account list and watch on pods in namespace %s: %s", self._client.namespace, error)
+        else:
+            log.warning("Cannot watch pods, keeping the last known set: %s: %s", type(error).__name__, error)
+
+
+class _Closing:
+    def __init__(self, client: AsyncClient) -> None:
+        self.aclose = client.close
+
+
+def _client_for(settings: DiscoverySettings) -> AsyncClient:
+    """Uses only credentials that were named or mounted, never whichever cluster ~/.kube/config points at."""
+    path = settings.kubeconfig or os.environ.get("KUBECONFIG", "").split(os.pathsep)[0]
+    if not path and "KUBERNETES_SERVICE_HOST" not in os.environ:
+        raise UsageError("--selector needs --kubeconfig or $KUBECONFIG outside a Kubernetes pod")
+    try:
+        config = KubeConfig.from_file(path) if path else KubeConfig.from_service_account(SERVICE_ACCOUNT)
+        return AsyncClient(config, namespace=settings.namespace)
+    except (ConfigError, OSError, yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UsageError(f"cannot use the Kubernetes credentials in {path or SERVICE_ACCOUNT}: {error}") from error

@@ -1,0 +1,112 @@
+"""Turns Kubernetes Pod objects into the set of pods that can take requests. No I/O."""
+
+import ipaddress
+from collections.abc import Iterable
+
+import msgspec
+
+from warmpod_indexer.discovery.settings import DiscoverySettings
+from warmpod_indexer.pods import MAX_RANKS, PodSpec
+from warmpod_proto.addresses import Address, Endpoint
+from warmpod_proto.logs import ThrottledLog
+
+log = ThrottledLog(__name__)
+
+_MAX_PORT = 65535
+
+
+class Metadata(msgspec.Struct, rename="camel"):
+    name: str
+    uid: str
+    # The Kubernetes client reads this field by its name on the wire.
+    resourceVersion: str
+    creation_timestamp: str
+    deletion_timestamp: str | None = None
+    annotations: dict[str, str] = {}
+
+
+class Condition(msgspec.Struct):
+    type: str
+    status: str
+
+
+class Status(msgspec.Struct):
+    phase: str = ""
+    pod_ip: str = msgspec.field(name="podIP", default="")
+    conditions: list[Condition] = []
+
+
+class PodObject(msgspec.Struct):
+    """The few fields that matter here. Skipping the rest keeps a list of thousands of pods cheap."""
+
+    metadata: Metadata
+    status: Status = msgspec.field(default_factory=Status)
+
+    @property
+    def takes_requests(self) -> bool:
+        return (
+            self.metadata.deletion_timestamp is None
+            and self.status.phase not in ("Succeeded", "Failed")
+            and Condition("Ready", "True") in self.status.conditions
+            and bool(self.status.pod_ip)
+        )
+
+
+class ReadyPods:
+    """The ready pods among those that a watch has reported."""
+
+    def __init__(self, settings: DiscoverySettings, pods: Iterable[PodObject] = ()) -> None:
+        self._settings = settings
+        self._by_uid: dict[str, tuple[str, PodSpec]] = {}
+        for pod in pods:
+            self.update(pod)
+
+    def update(self, pod: PodObject, *, deleted: bool = False) -> bool:
+        """Returns whether anything changed."""
+        uid = pod.metadata.uid
+        spec = self._spec_of(pod) if pod.takes_requests and not deleted else None
+        if spec is None:
+            return self._by_uid.pop(uid, None) is not None
+        entry = (pod.metadata.creation_timestamp, spec)
+        changed = self._by_uid.get(uid) != entry
+        self._by_uid[uid] = entry
+        return changed
+
+    def specs(self) -> list[PodSpec]:
+        """One pod per address. A pod on a lost node stays Ready for a while after its IP went to a newer one."""
+        oldest_first = sorted(self._by_uid.values(), key=lambda entry: entry[0])
+        return list({spec.address: spec for _, spec in oldest_first}.values())
+
+    def _spec_of(self, pod: PodObject) -> PodSpec | None:
+        try:
+            ip = str(ipaddress.ip_address(pod.status.pod_ip))
+        except ValueError:
+            log.warning("Pod %s is left out: %r is not an IP address", pod.metadata.name, pod.status.pod_ip)
+            return None
+        settings = self._settings
+        ranks = _annotation(pod, "ranks", MAX_RANKS) or settings.pod_ranks
+
+        def endpoint(name: str, default: int | None) -> Endpoint | None:
+            port = _annotation(pod, name, _MAX_PORT - ranks + 1) or default
+            return Endpoint(Address(ip, port)) if port else None
+
+        return PodSpec(
+            Address(ip, _annotation(pod, "port", _MAX_PORT) or settings.pod_port),
+            events=endpoint("events-port", settings.pod_events_port),
+            replay=endpoint("replay-port", settings.pod_replay_port),
+            ranks=ranks,
+            instance=pod.metadata.uid,
+        )
+
+
+def _annotation(pod: PodObject, name: str, highest: int) -> int | None:
+    text = pod.metadata.annotations.get(f"warmpod/{name}")
+    if text is None:
+        return None
+    if text.isdecimal() and len(text) <= 5 and 1 <= int(text) <= highest:
+        return int(text)
+    log.warning(
+        "Pod %s: ignoring the annotation warmpod/%s: expected a number from 1 to %d, not %r",
+        *(pod.metadata.name, name, highest, text[:40]),
+    )
+    return None
