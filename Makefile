@@ -1,6 +1,49 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+BUILT_FROM := pyproject.toml $(wildcard indexer/native/*)
 export PATH := $(abspath $(BIN)):$(abspath .tools/bin):$(PATH)
 
--include make/*.mk
+.DEFAULT_GOAL := demo
+.NOTPARALLEL:
+.PHONY: demo install dev lint format test clean
+
+include make/*.mk
+
+demo: install
+	$(BIN)/warmpod demo $(ARGS)
+
+install: $(VENV)/.installed
+
+dev: $(VENV)/.dev
+
+lint: dev
+	ruff check
+	ruff format --check
+	mypy
+	lint-imports
+
+format: dev
+	ruff check --fix
+	ruff format
+
+test: system-programs dev $(TEST_NEEDS)
+	pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+clean:
+	rm -rf $(VENV) .venv-* .tools build dist
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("warmpod needs Python 3.11+: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: $(BUILT_FROM) | $(BIN)/python
+	$(PIP) --editable .
+	@touch $@
+
+# Logits are compared with tolerances, so the tests pin torch.
+$(VENV)/.dev: $(BUILT_FROM) | $(BIN)/python
+	$(PIP) --no-compile torch==2.13.0
+	$(PIP) --editable '.[dev,torch,plot,otel]'
+	@touch $@ $(VENV)/.installed
