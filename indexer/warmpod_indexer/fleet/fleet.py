@@ -1,0 +1,205 @@
+"""The set of pods, from configuration and discovery."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Self
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from warmpod_indexer.discovery import discover, source_names
+from warmpod_indexer.fleet.calls import EngineCalls, Reply
+from warmpod_indexer.fleet.monitor import Intervals, Monitor
+from warmpod_indexer.fleet.pod import Change, Listener, Pod
+from warmpod_indexer.fleet.settings import FleetSettings
+from warmpod_indexer.pods import PodSpec, ServedModels
+from warmpod_proto.security import read_secret
+
+log = logging.getLogger(__name__)
+
+_CONFIGURED = "configuration"
+# Polls a second over the whole fleet. Past these the intervals grow, so that polling costs the same at any size.
+_HEALTH_RATE, _MODELS_RATE, _METRICS_RATE = 200, 100, 150
+_FIRST_CHECKS_RATE = 400
+_REFRESH_GAP_SECONDS = 0.25
+_REFRESH_WAIT_SECONDS = 1.0
+_ROUTING_CHANGES = frozenset({Change.REMOVED, Change.MODELS, Change.HEALTHY, Change.EJECTED})
+
+
+class Fleet:
+    """Polls its pods while it is entered."""
+
+    def __init__(self, settings: FleetSettings, registry: CollectorRegistry) -> None:
+        self.api_key = read_secret(settings.engine_api_key_file, "--engine-api-key-file")
+        self._settings = settings
+        self._pods: dict[str, Pod] = {}
+        self._monitors: dict[str, tuple[Monitor, asyncio.Task[None]]] = {}
+        self._listed: dict[str, Sequence[PodSpec]] = {}
+        self._discovered = asyncio.Event()
+        self._listeners: list[Listener] = []
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._serving: dict[str | None, tuple[Pod, ...]] = {}
+        self._catalog: dict[str, ServedModels] | None = None
+        self._next_start = self._next_refresh = 0.0
+        self._coming_refresh: asyncio.Task[None] | None = None
+        self._healthy = Gauge("warmpod_pod_healthy", "1 while a pod passes its checks.", ["pod"], registry=registry)
+        self._ejections = Counter("warmpod_pod_ejections", "Times that a healthy pod was ejected.", registry=registry)
+
+    async def __aenter__(self) -> Self:
+        discovery = discover(self._settings, self._set_source)
+        self._calls = EngineCalls(self.api_key)
+        self._spawn(discovery)
+        self._set_source(_CONFIGURED, self._settings.pod)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.sleep(0)  # A task that is cancelled before its first step never awaits its coroutine.
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._calls.close()
+
+    @property
+    def pods(self) -> Mapping[str, Pod]:
+        return self._pods
+
+    def serving(self, model: str | None) -> tuple[Pod, ...]:
+        """The healthy pods that serve `model`, or all healthy pods. The same object until something changes."""
+        if (pods := self._serving.get(model)) is not None:
+            return pods
+        if model is not None and not self.knows(model):
+            return ()
+        pods = self._serving[model] = tuple(
+            pod for pod in self._pods.values() if pod.healthy and pod.models and (not model or pod.models.serves(model))
+        )
+        return pods
+
+    def knows(self, model: str) -> bool:
+        """Whether any pod, healthy or not, last listed this name."""
+        return model in self.catalog()
+
+    def catalog(self) -> Mapping[str, ServedModels]:
+        """Every base name, alias and adapter, with the listing of one pod that has it."""
+        if self._catalog is None:
+            listings = (pod.models for pod in self._pods.values() if pod.models)
+            self._catalog = {name: models for models in listings for name in (*models.names, *models.adapters)}
+        return self._catalog
+
+    def ready(self) -> bool:
+        """Whether every source has answered, and every pod's models are known."""
+        return self._discovered.is_set() and all(
+            pod.models and (pod.healthy or pod.problem) for pod in self._pods.values()
+        )
+
+    async def settled(self) -> None:
+        """Waits until every source has answered and every pod has had its first check."""
+        await self._discovered.wait()
+        for monitor, _ in list(self._monitors.values()):
+            await monitor.checked.wait()
+
+    def subscribe(self, listener: Listener) -> None:
+        """A late listener first hears how the fleet got to where it is."""
+        self._listeners.append(listener)
+        for pod in self._pods.values():
+            facts = {Change.ADDED: True, Change.MODELS: pod.models, Change.LOAD: pod.load, Change.HEALTHY: pod.healthy}
+            for change in (change for change, holds in facts.items() if holds):
+                listener(pod, change)
+
+    def report_failure(self, pod_id: str, down: bool = False) -> None:
+        """A request to the pod failed, so it is checked at once. With `down`, it is ejected until it passes."""
+        if entry := self._monitors.get(pod_id):
+            entry[0].report_failure(down)
+
+    async def call(self, pod: Pod, method: str, path: str, json: object = None, timeout: float = 10.0) -> Reply:
+        """`json` may be encoded already. Raises `EngineError` if no whole answer comes."""
+        return await self._calls.call(method, pod.spec.url + path, json, timeout)
+
+    async def refresh_models(self) -> None:
+        """Reads every pod's models again, as an adapter may just have been loaded. Takes about a second at most.
+
+        Any client can cause this by naming an unknown model, so callers share a round, and rounds are spaced.
+        """
+        if self._coming_refresh is None:
+            self._coming_refresh = self._spawn(self._refresh())
+        if self._next_refresh - time.monotonic() < _REFRESH_WAIT_SECONDS:
+            await asyncio.wait([self._coming_refresh], timeout=_REFRESH_WAIT_SECONDS)
+
+    async def _refresh(self) -> None:
+        await asyncio.sleep(self._next_refresh - time.monotonic())
+        self._coming_refresh = None
+        self._next_refresh = time.monotonic() + max(_REFRESH_GAP_SECONDS, len(self._pods) / _MODELS_RATE)
+        reads = []
+        for monitor, _ in list(self._monitors.values()):
+            if monitor.pod.healthy:
+                reads.append(self._spawn(monitor.refresh_models()))
+                if len(reads) % (_FIRST_CHECKS_RATE // 10) == 0:
+                    await asyncio.sleep(0.1)
+        await asyncio.gather(*reads)
+
+    def _set_source(self, source: str, specs: Sequence[PodSpec]) -> None:
+        self._listed[source] = specs
+        # What is configured by hand wins over what is discovered.
+        wanted = {spec.id: spec for listed in (*self._listed.values(), self._settings.pod) for spec in listed}
+        for pod_id, (monitor, _) in list(self._monitors.items()):
+            if wanted.get(pod_id) != monitor.given:
+                self._remove(pod_id)
+        for pod_id, spec in wanted.items():
+            if pod_id not in self._pods:
+                self._add(spec)
+        if all(name in self._listed for name in source_names(self._settings)):
+            self._discovered.set()
+
+    def _add(self, spec: PodSpec) -> None:
+        pod = self._pods[spec.id] = Pod(spec)
+        now = time.monotonic()
+        self._next_start = max(now, self._next_start + 1 / _FIRST_CHECKS_RATE)
+        monitor = Monitor(pod, self._settings, self._calls, self._intervals, self._tell)
+        self._monitors[pod.id] = monitor, self._spawn(monitor.run(self._next_start - now))
+        self._tell(pod, Change.ADDED)
+
+    def _remove(self, pod_id: str) -> None:
+        monitor, task = self._monitors.pop(pod_id)
+        task.cancel()
+        monitor.checked.set()
+        pod = self._pods.pop(pod_id)
+        pod.healthy = False
+        log.info("pod %s has left", pod_id)
+        self._tell(pod, Change.REMOVED)
+
+    def _intervals(self) -> Intervals:
+        settings, size = self._settings, len(self._pods)
+        return Intervals(
+            max(settings.health_interval, size / _HEALTH_RATE),
+            max(settings.models_interval, size / _MODELS_RATE),
+            max(settings.metrics_interval, size / _METRICS_RATE),
+        )
+
+    def _tell(self, pod: Pod, change: Change) -> None:
+        if change is not Change.REMOVED and self._pods.get(pod.id) is not pod:
+            return  # An answer that was on its way when the pod left.
+        if change in _ROUTING_CHANGES:
+            self._serving.clear()
+        if change in (Change.MODELS, Change.REMOVED):
+            self._catalog = None
+        if change is Change.REMOVED:
+            self._healthy.remove(pod.id)
+        elif change in (Change.ADDED, Change.HEALTHY, Change.EJECTED):
+            self._healthy.labels(pod.id).set(pod.healthy)
+            self._ejections.inc(change is Change.EJECTED)
+        for listener in self._listeners:
+            try:
+                listener(pod, change)
+            except Exception:
+                log.exception("a listener failed on %s of pod %s", change.name, pod.id)
+
+    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+        return task
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            log.error("a fleet task failed", exc_info=error)

@@ -1,0 +1,44 @@
+"""A member of the fleet, and the changes that listeners hear of."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from warmpod_indexer.pods import EngineLoad, PodSpec, ServedModels
+
+
+@dataclass(eq=False, slots=True)
+class Pod:
+    """Only the fleet writes to it. A new pod at an old address is a new object."""
+
+    spec: PodSpec
+    healthy: bool = False
+    """False until the first check passes."""
+    problem: str | None = None
+    """Why it is not healthy, once that is known."""
+    models: ServedModels | None = None
+    load: Mapping[int, EngineLoad] = field(default_factory=dict)
+    """By data-parallel rank. Empty where the engine has no metrics."""
+    started_at: float | None = None
+    """The engine's `process_start_time_seconds`."""
+    id: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.id = self.spec.id
+
+
+class Change(Enum):
+    ADDED = auto()
+    REMOVED = auto()
+    MODELS = auto()
+    SOURCES = auto()
+    """`spec` has other event endpoints or ranks than before."""
+    LOAD = auto()
+    EJECTED = auto()
+    HEALTHY = auto()
+    """It passed its first check, or came back."""
+    SUSPECT = auto()
+    """It failed a check or has a new start time, so its cache may be gone."""
+
+
+Listener = Callable[[Pod, Change], None]

@@ -1,0 +1,47 @@
+"""What a router asks of an indexer, whether embedded or remote."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+import msgspec
+
+from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.scores import PodScore, PodState
+
+
+class ScorerUnavailable(Exception):
+    """A remote indexer did not answer in time. The caller goes on without scores."""
+
+
+class PodStatus(msgspec.Struct, kw_only=True):
+    """One data-parallel rank of one pod."""
+
+    pod: str
+    rank: int
+    state: PodState
+    seq: int | None = None
+    """The last event batch applied."""
+    healthy: bool | None = None
+    """None for a pod known only from its events, which is never dialled."""
+    models: list[str] = []
+    """The base model's served names."""
+    adapters: list[str] = []
+    blocks: int = 0
+    block_size: int | None = None
+
+
+class Scorer(Protocol):
+    async def score(self, prompt: Prompt, pods: Collection[str] | None = None) -> list[PodScore]:
+        """Best first. `pods` limits the answer to those ids. May raise `ScorerUnavailable`."""
+
+    async def list_pods(self) -> list[PodStatus]:
+        """May raise `ScorerUnavailable`."""
+
+    def note_routed(self, pod: str, rank: int, prompt: Prompt) -> None:
+        """Says that `prompt` was sent there. Never waits."""
+
+    def note_outcome(self, pod: str, rank: int, predicted: int, reported: int) -> None:
+        """Says how many cached tokens the index predicted for a request, and the engine reported. Never waits."""
+
+    def ready(self) -> bool:
+        """Whether scores can be expected to be complete."""

@@ -1,0 +1,87 @@
+"""The gRPC plumbing that every component's listeners share."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2_grpc
+from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
+
+from warmpod_proto.addresses import Address
+from warmpod_proto.http import cannot_listen
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_WATCH_SECONDS = 0.2
+_LIVENESS = "liveness"
+
+
+def new_server(max_message_bytes: int) -> grpc.aio.Server:
+    options = {
+        # By default a second server would share a taken port without a word, and get half of its calls.
+        "grpc.so_reuseport": 0,
+        "grpc.max_receive_message_length": min(max_message_bytes, 2**31 - 1),
+        "grpc.keepalive_permit_without_calls": 1,
+        "grpc.http2.min_ping_interval_without_data_ms": 5000,
+    }
+    return grpc.aio.server(options=list(options.items()))
+
+
+@asynccontextmanager
+async def grpc_listening(
+    server: grpc.aio.Server,
+    address: Address,
+    flag: str,
+    credentials: grpc.ServerCredentials | None = None,
+    drain_seconds: float = 1.0,
+) -> AsyncIterator[None]:
+    """Serves `server`. On exit, running calls get `drain_seconds`."""
+    try:
+        # gRPC does not say why it cannot bind, and prints a page of its own log.
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        socket.create_server((address.host, address.port), family=family).close()
+        if credentials:
+            server.add_secure_port(str(address), credentials)
+        else:
+            server.add_insecure_port(str(address))
+    except (OSError, RuntimeError) as error:
+        raise cannot_listen(address, flag, getattr(error, "errno", None), str(error)) from None
+    await server.start()
+    try:
+        yield
+    finally:
+        await server.stop(drain_seconds)
+
+
+class Health(health_pb2_grpc.HealthServicer):
+    """`liveness` always serves. The empty name, `readiness` and each of `names` follow `ready`."""
+
+    NAME = "grpc.health.v1.Health"
+
+    def __init__(self, names: Collection[str], ready: Callable[[], bool]) -> None:
+        self._names = {"", _LIVENESS, "readiness", *names}
+        self._ready = ready
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        health_pb2_grpc.add_HealthServicer_to_server(self, server)
+
+    async def Check(self, request: HealthCheckRequest, context: Context) -> HealthCheckResponse:
+        if request.service not in self._names:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "unknown service")
+        return self._status(request.service)
+
+    async def Watch(self, request: HealthCheckRequest, context: Context) -> AsyncIterator[HealthCheckResponse]:
+        last = None
+        while True:
+            if (current := self._status(request.service)) != last:
+                yield (last := current)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    def _status(self, name: str) -> HealthCheckResponse:
+        if name not in self._names:
+            return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
+        serving = name == _LIVENESS or self._ready()
+        return HealthCheckResponse(status=HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING)
