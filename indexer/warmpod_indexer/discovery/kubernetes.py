@@ -21,8 +21,6 @@ from warmpod_proto.logs import ThrottledLog
 
 logger = logging.getLogger(__name__)
 log = ThrottledLog(__name__, interval=30.0)
-# The client's HTTP library logs every request.
-logging.getLogger("httpx2").setLevel(logging.WARNING)
 
 SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 # A watch over a connection that died silently looks like a quiet one, so each is renewed after this long.
@@ -48,7 +46,7 @@ class PodWatch:
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
     async def run(self) -> None:
-        async with contextlib.aclosing(_Closing(self._client)):
+        try:
             while True:
                 try:
                     await self._list()
@@ -58,6 +56,8 @@ class PodWatch:
                     self._log_failure(error)
                 await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1.0))
                 self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
+        finally:
+            await self._client.close()
 
     async def _list(self) -> None:
         listing = self._client.list(_Pod, labels=self._labels, chunk_size=_PAGE_SIZE)
@@ -88,19 +88,15 @@ class PodWatch:
         self._on_change(specs)
 
     def _log_failure(self, error: Exception) -> None:
-        status = error.status.code if isinstance(error, ApiError) else getattr(error, "response", None)
-        status = getattr(status, "status_code", status)
+        # A refused watch raises the HTTP library's error, and everything else the client's own.
+        response = getattr(error, "response", None)
+        status = error.status.code if isinstance(error, ApiError) else getattr(response, "status_code", None)
         if status == 410:
             logger.debug("The watch expired; listing the pods again")
         elif status == 403:
             log.warning("Grant this account list and watch on pods in namespace %s: %s", self._client.namespace, error)
         else:
             log.warning("Cannot watch pods, keeping the last known set: %s: %s", type(error).__name__, error)
-
-
-class _Closing:
-    def __init__(self, client: AsyncClient) -> None:
-        self.aclose = client.close
 
 
 def _client_for(settings: DiscoverySettings) -> AsyncClient:

@@ -1,18 +1,15 @@
 """Turns Kubernetes Pod objects into the set of pods that can take requests. No I/O."""
 
 import ipaddress
-from collections.abc import Iterable
 
 import msgspec
 
-from warmpod_indexer.discovery.settings import DiscoverySettings
+from warmpod_indexer.discovery.settings import DiscoverySettings, highest_port
 from warmpod_indexer.pods import MAX_RANKS, PodSpec
 from warmpod_proto.addresses import Address, Endpoint
 from warmpod_proto.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
-
-_MAX_PORT = 65535
 
 
 class Metadata(msgspec.Struct, rename="camel"):
@@ -55,11 +52,9 @@ class PodObject(msgspec.Struct):
 class ReadyPods:
     """The ready pods among those that a watch has reported."""
 
-    def __init__(self, settings: DiscoverySettings, pods: Iterable[PodObject] = ()) -> None:
+    def __init__(self, settings: DiscoverySettings) -> None:
         self._settings = settings
         self._by_uid: dict[str, tuple[str, PodSpec]] = {}
-        for pod in pods:
-            self.update(pod)
 
     def update(self, pod: PodObject, *, deleted: bool = False) -> bool:
         """Returns whether anything changed."""
@@ -87,11 +82,11 @@ class ReadyPods:
         ranks = _annotation(pod, "ranks", MAX_RANKS) or settings.pod_ranks
 
         def endpoint(name: str, default: int | None) -> Endpoint | None:
-            port = _annotation(pod, name, _MAX_PORT - ranks + 1) or default
+            port = _annotation(pod, name, highest_port(ranks)) or default
             return Endpoint(Address(ip, port)) if port else None
 
         return PodSpec(
-            Address(ip, _annotation(pod, "port", _MAX_PORT) or settings.pod_port),
+            Address(ip, _annotation(pod, "port", highest_port()) or settings.pod_port),
             events=endpoint("events-port", settings.pod_events_port),
             replay=endpoint("replay-port", settings.pod_replay_port),
             ranks=ranks,

@@ -18,6 +18,11 @@ _SELECTOR = re.compile(rf"{_REQUIREMENT}(?:,{_REQUIREMENT})*", re.ASCII)
 _NAMESPACE = re.compile(r"[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?")
 
 
+def highest_port(count: int = 1) -> int:
+    """The highest first port of `count` consecutive ones."""
+    return 65536 - count
+
+
 @dataclass(frozen=True, kw_only=True)
 class DiscoverySettings(Settings):
     selector: Annotated[str | None, "Watch the Kubernetes pods that match this label selector, such as app=vllm."] = (
@@ -44,10 +49,13 @@ class DiscoverySettings(Settings):
             raise UsageError("--namespace and --kubeconfig need --selector, to say which pods to watch")
         if self.pod_ranks > MAX_RANKS:
             raise UsageError(f"--pod-ranks is at most {MAX_RANKS}, not {self.pod_ranks}")
-        ports = {"pod": self.pod_port, "pod-events": self.pod_events_port, "pod-replay": self.pod_replay_port}
-        for name, port in ports.items():
-            if port is not None and port > 65535:
-                raise UsageError(f"--{name}-port is at most 65535, not {port}")
+        for flag, port, count in (
+            ("--pod-port", self.pod_port, 1),
+            ("--pod-events-port", self.pod_events_port, self.pod_ranks),
+            ("--pod-replay-port", self.pod_replay_port, self.pod_ranks),
+        ):
+            if port is not None and port > highest_port(count):
+                raise UsageError(f"{flag} is at most {highest_port(count)}, not {port}")
         for pod in self.dns:
             for endpoint in (pod.events, pod.replay):
                 if endpoint and endpoint.address.host != pod.address.host:
