@@ -1,0 +1,46 @@
+"""Where a text can be cut without changing its tokens.
+
+A tokenizer first finds its added tokens in the raw text, leftmost and longest first, and then handles the stretches
+between them apart. So a cut just before an added token changes nothing, provided that a match is sure to start there
+and that no match looks across it. The token stays in front of what follows, which keeps SentencePiece from taking
+that for the start of a text.
+"""
+
+import re
+from collections.abc import Collection, Iterator
+
+from tokenizers import AddedToken
+
+# Shorter pieces would cost more in look-ups than they save.
+PIECE_CHARACTERS = 4096
+
+
+class Boundaries:
+    def __init__(self, added: Collection[AddedToken], wanted: str) -> None:
+        """Cuts before those of the `added` tokens that are safe, and that occur in `wanted`."""
+        matched_raw = [token for token in added if not token.normalized]
+        self.marks = [token.content for token in matched_raw if token.content in wanted and _safe(token, matched_raw)]
+        self._search = re.compile("|".join(map(re.escape, self.marks)) or "(?!)").search
+
+    def split(self, text: str, shortest: int = PIECE_CHARACTERS) -> Iterator[str]:
+        """Each cut depends only on the text before its mark, so a longer conversation repeats the earlier pieces."""
+        start = 0
+        while self.marks and (found := self._search(text, start + shortest)):
+            yield text[start : found.start()]
+            start = found.start()
+        yield text[start:]
+
+
+def _safe(token: AddedToken, others: Collection[AddedToken]) -> bool:
+    mark = token.content
+    # The token before may swallow spaces on its right, or want a word to end there.
+    if not mark or not mark[0].isascii() or mark[0].isspace() or mark[0].isalnum() or mark[0] == "_":
+        return False
+    for other in others:
+        content = other.content
+        if content.startswith(mark) and (other.lstrip or other.single_word):
+            return False
+        overlaps = (content[start:] for start in range(1, len(content)) if content[start] == mark[0])
+        if any(tail.startswith(mark) or mark.startswith(tail) for tail in overlaps):
+            return False
+    return True

@@ -1,0 +1,48 @@
+"""Stand-in ids for a prompt that cannot be tokenized.
+
+Four bytes of text make one id, which is about what a token holds. Keys chain over these as over real tokens, so the
+turns of a conversation share a prefix. A high bit keeps them from matching any engine's block.
+"""
+
+from array import array
+from collections.abc import Iterator
+
+from xxhash import xxh3_64_hexdigest
+
+from warmpod_indexer.prompt import TokenIds
+from warmpod_indexer.tokens.conversation import BILLING_HEADER
+from warmpod_indexer.tokens.request import Request
+
+# In the order in which templates print them.
+_PROMPT_FIELDS = ("tools", "documents", "instructions", "system", "messages", "input")
+# Clients move cache marks from turn to turn, and write one text either as a string or as a typed part.
+_IGNORED_KEYS = ("cache_control", "type")
+_MEDIA_KEYS = ("url", "image_url", "data", "file_data")
+_NO_TOKEN = (1 << 62).to_bytes(8, "little")
+
+
+def estimated_tokens(request: Request, limit: int) -> TokenIds:
+    values = request.prompts[:1] or [request.fields.get(name) for name in _PROMPT_FIELDS]
+    text = "\n".join(_texts(values)).encode()[: 4 * limit]
+    count = len(text) // 4
+    ids = bytearray(_NO_TOKEN) * count
+    for byte in range(4):
+        ids[byte::8] = text[byte : 4 * count : 4]
+    return array("Q", ids)
+
+
+def _texts(value: object, key: str = "") -> Iterator[str]:
+    if isinstance(value, str):
+        if key in _MEDIA_KEYS:
+            yield xxh3_64_hexdigest(value.encode())  # An inline image is far fewer tokens than it is bytes.
+        elif text := value.partition("\n")[2] if value.startswith(BILLING_HEADER) else value:
+            yield text
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item)
+    elif isinstance(value, dict):
+        for name in sorted(value):
+            if name not in _IGNORED_KEYS:
+                yield from _texts(value[name], name)
+    elif isinstance(value, int | float):
+        yield str(value)

@@ -1,0 +1,83 @@
+"""Decodes JSON from strangers, within bounds on its depth and on the work that it takes."""
+
+import gc
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import msgspec
+
+from warmpod_proto.errors import ApiError
+
+# A decoder holds the interpreter from start to end, even in a thread. This many values take some 50 ms.
+MAX_VALUES = 500_000
+_SLICE = 2**18
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
+_NESTING = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
+_raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def decode(text: bytes, max_depth: int) -> Any:
+    if len(text) > 2 * MAX_VALUES and _scan(text, max_depth) > MAX_VALUES:
+        raise ApiError(400, f"The body holds over {MAX_VALUES:,} JSON values.", code="too_many_values")
+    value = _decoded(msgspec.json.decode, text, max_depth)
+    # Walking the value, a level at a time and in C, is far quicker than scanning its text.
+    level = [value]
+    for _ in range(max_depth):
+        if not (level := gc.get_referents(*level)):
+            return value
+    if any(isinstance(item, dict | list) for item in level):
+        raise _too_deep(max_depth)
+    return value
+
+
+def raw_fields(text: bytes, max_depth: int) -> dict[str, msgspec.Raw]:
+    """An object's fields, left undecoded."""
+    if len(text) > 2 * MAX_VALUES:
+        _scan(text, max_depth, max_keys=MAX_VALUES)
+    elif text.count(b"[") + text.count(b"{") > max_depth:
+        _scan(text, max_depth)
+    fields: dict[str, msgspec.Raw] = _decoded(_raw_fields, text, max_depth)
+    return fields
+
+
+def not_an_object() -> ApiError:
+    return ApiError(400, "The body must be a JSON object.", code="invalid_json")
+
+
+def _decoded(decoder: Callable[[bytes], Any], text: bytes, max_depth: int) -> Any:
+    try:
+        return decoder(text)
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    except UnicodeDecodeError:
+        raise ApiError(400, "The body is not UTF-8.", code="invalid_json") from None
+    except msgspec.DecodeError as error:
+        if str(error).startswith("Expected `object`"):
+            raise not_an_object() from None
+        raise ApiError(400, f"The body is not valid JSON. {error}.", code="invalid_json") from None
+
+
+def _scan(text: bytes, max_depth: int, max_keys: int | None = None) -> int:
+    """Checks the depth and counts the values, in slices between which other threads can run."""
+    values = quotes = depth = 0
+    escaped = b""
+    for start in range(0, len(text), _SLICE):
+        piece = (escaped + text[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
+        escaped = b"\\" if piece.endswith(b"\\") else b""
+        runs = piece.translate(None, _NOT_STRUCTURE).split(b'"')
+        outside = b"".join(runs[quotes % 2 :: 2])
+        quotes += len(runs) - 1
+        brackets = outside.replace(b",", b"")
+        depths = list(accumulate(map(_NESTING.__getitem__, brackets), initial=depth))
+        if max(depths) > max_depth:
+            raise _too_deep(max_depth)
+        depth = depths[-1]
+        values += len(outside) - len(brackets) // 2
+        if max_keys is not None and quotes // 2 > max_keys:
+            raise ApiError(400, f"The body holds over {max_keys:,} JSON values.", code="too_many_values")
+    return values
+
+
+def _too_deep(max_depth: int) -> ApiError:
+    return ApiError(400, f"The body nests arrays and objects over {max_depth} deep.", code="json_too_deep")

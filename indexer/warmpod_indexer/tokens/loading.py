@@ -1,0 +1,123 @@
+"""Gets a tokenizer from a folder or the Hub. This blocks, so servers call it in a thread. No model code is run."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from jinja2 import TemplateError
+from tokenizers import AddedToken, Tokenizer
+
+from warmpod_indexer.tokens.demo import DEMO_MODEL, demo_tokenizer
+from warmpod_indexer.tokens.model import ModelTokenizer
+from warmpod_indexer.tokens.template import ChatTemplate
+from warmpod_proto.errors import UsageError
+
+_FILES = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "config.json",
+    "generation_config.json",
+]
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_CHATS_BUILT_IN_CODE = ("gpt_oss",)
+
+
+class TokenizerUnavailable(UsageError):
+    def __init__(self, source: str, cause: str) -> None:
+        super().__init__(f"cannot load the tokenizer of {source}: {cause}")
+
+
+def load_tokenizer(source: str) -> ModelTokenizer:
+    """`source` is `demo`, a folder, or a name on the Hub. Raises `TokenizerUnavailable`."""
+    # The library's worker threads spend more CPU than they save, and take it from the event loop.
+    tokenizers.set_max_threads(1)
+    if source == DEMO_MODEL:
+        return demo_tokenizer()
+    try:
+        folder = _folder(source)
+        if not (folder / "tokenizer.json").is_file():
+            raise TokenizerUnavailable(source, "it has no tokenizer.json")
+        return _load(folder)
+    except TemplateError as error:
+        raise TokenizerUnavailable(source, f"its chat template is not valid Jinja: {error}") from None
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        raise TokenizerUnavailable(source, _first_line(error)) from None
+
+
+def is_path(source: str) -> bool:
+    """Whether it cannot be a name on the Hub."""
+    return source.startswith(("/", ".", "~")) or source.count("/") > 1
+
+
+def _folder(source: str) -> Path:
+    if (folder := Path(source).expanduser()).is_dir():
+        return folder
+    if is_path(source):
+        raise TokenizerUnavailable(source, "there is no such folder here")
+    # It takes a while to import, and a folder does not need it.
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    disable_progress_bars()
+    try:
+        return Path(snapshot_download(source, allow_patterns=_FILES))
+    except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+        raise TokenizerUnavailable(source, f"it is no folder, and the Hub said: {_first_line(error)}") from None
+
+
+def _load(folder: Path) -> ModelTokenizer:
+    config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
+    model_config = _read_json(folder / "config.json")
+    special = {
+        name: text
+        for name, token in config.items()
+        if name.endswith("_token") and isinstance(text := token["content"] if isinstance(token, dict) else token, str)
+    }
+    tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
+    tokenizer.padding = tokenizer.truncation = None
+    # The config may list tokens that tokenizer.json lacks, and its flags win.
+    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0]))
+    tokenizer.add_tokens(
+        [
+            AddedToken(token["content"], **{key: token[key] for key in _TOKEN_FLAGS if key in token})
+            for _, token in listed
+        ]
+    )
+    compiled = tokenizer.compile()
+
+    ends = (_read_json(folder / "generation_config.json") or model_config).get("eos_token_id")
+    eos_ids = [*(ends if isinstance(ends, list) else [ends]), compiled.token_to_id(special.get("eos_token", ""))]
+    return ModelTokenizer(
+        compiled,
+        {name: ChatTemplate(text, special) for name, text in _template_sources(folder, config).items()},
+        (token for token in eos_ids if isinstance(token, int) and token >= 0),
+        template_is_unused=model_config.get("model_type") in _CHATS_BUILT_IN_CODE,
+    )
+
+
+def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
+    if sources := {name: path.read_text(encoding="utf-8") for name, path in files.items() if path.is_file()}:
+        return sources
+    stated = _read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
+    if isinstance(stated, str):
+        return {"default": stated}
+    return {entry["name"]: entry["template"] for entry in stated if entry["name"] in files}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{path.name} is not a JSON object: {error}") from None
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]

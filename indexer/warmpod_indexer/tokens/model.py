@@ -1,0 +1,98 @@
+"""One model's tokenizer and chat templates."""
+
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
+
+from tokenizers import CompiledTokenizer, DecodeStream
+
+from warmpod_indexer.prompt import TokenIds
+from warmpod_indexer.tokens.boundaries import Boundaries
+from warmpod_indexer.tokens.buffers import id_bytes
+from warmpod_indexer.tokens.conversation import template_arguments
+from warmpod_indexer.tokens.request import Api, CannotRender, Request
+from warmpod_indexer.tokens.template import ChatTemplate
+from warmpod_indexer.tokens.truncation import truncation
+
+_serials = count()
+
+
+class ModelTokenizer:
+    """Immutable, so threads can share it. Long texts are encoded without holding the interpreter."""
+
+    def __init__(
+        self,
+        compiled: CompiledTokenizer,
+        templates: Mapping[str, ChatTemplate],
+        eos_ids: Iterable[int],
+        *,
+        template_is_unused: bool = False,
+    ) -> None:
+        """`templates` are named as on the Hub: `default`, and perhaps `tool_use`."""
+        self._compiled = compiled
+        self._templates = templates
+        self.serial = next(_serials)
+        """Tells this tokenizer from every other of the process, past ones included."""
+        self.eos_ids = frozenset(eos_ids)
+        self.vocab_size = compiled.get_vocab_size()
+        self.template_is_unused = template_is_unused
+        """Engines build this model's chats in code, so neither its template nor their /tokenize route is right."""
+        self._leading, self._trailing = _special_ids(compiled)
+        ends = (compiled.id_to_token(token) or "" for token in self.eos_ids)
+        wanted = "".join([*ends, *(template.source for template in templates.values())])
+        self.boundaries = Boundaries(compiled.added_tokens.values(), wanted)
+
+    def tokenize(self, request: Request, max_model_len: int | None = None, index: int = 0) -> TokenIds:
+        """The tokens of a chat, or of a completion's prompt number `index`. Raises `CannotRender`."""
+        source = self.render(request) if request.api is Api.CHAT else request.prompts[index]
+        if not isinstance(source, str):
+            return truncation(request, max_model_len).apply(source)
+        return self.finish(request, [self.encode_piece(source)], max_model_len)
+
+    def render(self, request: Request) -> str:
+        """A chat's text."""
+        arguments = template_arguments(request)
+        template = self._templates.get("tool_use") if arguments["tools"] is not None else None
+        template = template or self._templates.get("default")
+        if template is None or self.template_is_unused:
+            raise CannotRender("This model has no chat template. Use /v1/completions.", "messages")
+        return template.render(request.fields["messages"], arguments)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> TokenIds:
+        tokens = array("Q", self.encode_piece(text))
+        return self._leading + tokens + self._trailing if add_special_tokens else tokens
+
+    def encode_piece(self, text: str) -> bytes:
+        """The bytes of `encode(text)`."""
+        try:
+            return id_bytes(self._compiled.encode(text, add_special_tokens=False))
+        except (ValueError, TypeError) as error:
+            raise CannotRender(f"The prompt cannot be tokenized: {type(error).__name__}.") from None
+
+    def finish(self, request: Request, pieces: Iterable[bytes], max_model_len: int | None) -> TokenIds:
+        """Joins encoded pieces, adds the special tokens that the request asks for, and truncates."""
+        tokens = array("Q", b"".join(pieces))
+        cut = truncation(request, max_model_len)
+        if request.switch("add_special_tokens", request.api is not Api.CHAT) and (self._leading or self._trailing):
+            if cut.side is None:  # The engine leaves it to the tokenizer, which spares its special tokens.
+                tokens = cut.apply(tokens, reserve=len(self._leading) + len(self._trailing))
+            tokens = self._leading + tokens + self._trailing
+        return cut.apply(tokens)
+
+    def decode(self, tokens: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._compiled.decode(list(tokens), skip_special_tokens)
+
+    def decode_stream(self, context: Sequence[int] = (), skip_special_tokens: bool = True) -> DecodeStream:
+        """Its `step(token)` gives the new text, or None while a character is incomplete."""
+        return self._compiled.decode_stream(list(context), skip_special_tokens)
+
+    def token_text(self, token: int) -> str | None:
+        """A token as the vocabulary spells it."""
+        return self._compiled.id_to_token(token)
+
+
+def _special_ids(compiled: CompiledTokenizer) -> tuple[TokenIds, TokenIds]:
+    """What `add_special_tokens` puts before and after a text."""
+    plain, wrapped = (compiled.encode("a b", add_special_tokens=add).ids for add in (False, True))
+    start = next(at for at in range(len(wrapped) - len(plain) + 1) if wrapped[at : at + len(plain)] == plain)
+    return array("Q", wrapped[:start]), array("Q", wrapped[start + len(plain) :])
