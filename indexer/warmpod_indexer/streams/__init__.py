@@ -1,0 +1,1 @@
+"""Keeps each publisher's cache in step with its events, through gaps, restarts and floods."""

@@ -1,0 +1,79 @@
+"""The connection to Redis or Valkey, which indexers and routers share. It is never on the request path."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import quote, urlsplit
+
+from warmpod_proto.errors import UsageError
+from warmpod_proto.security import ClientTls, read_secret
+from warmpod_proto.settings import Settings
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
+
+_TIMEOUT_SECONDS = 2.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class RedisSettings(Settings):
+    redis: Annotated[str | None, "Redis or Valkey for checkpoints and shared load: redis://H:P, or rediss:// for TLS."] = (
+        None
+    )
+    redis_password_file: Annotated[Path | None, "File that holds its password, if the URL does not."] = None
+    redis_ca_file: Annotated[Path | None, "PEM authorities to trust for rediss://. Default: the system's."] = None
+    redis_prefix: Annotated[str, "Starts every Redis key. Fleets that share a server each need their own."] = "warmpod"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.redis is None:
+            if self.redis_password_file or self.redis_ca_file:
+                raise UsageError("--redis-password-file and --redis-ca-file need --redis")
+            return
+        try:
+            url = urlsplit(self.redis)
+            valid = url.scheme == "unix" or (url.scheme in ("redis", "rediss") and url.hostname and url.port != 0)
+        except ValueError:
+            valid = False
+        if not valid:  # The URL is not repeated, since it may hold a password.
+            raise UsageError("--redis takes redis://[USER:PASSWORD@]HOST[:PORT][/DB], rediss://... or unix://PATH")
+        if self.redis_ca_file and url.scheme != "rediss":
+            raise UsageError("--redis-ca-file needs a rediss:// URL")
+
+    def redis_key(self, *parts: object) -> str:
+        """Parts are escaped, so that none can pass for two, or for a pattern."""
+        return ":".join(quote(str(part), safe="") for part in (self.redis_prefix, *parts))
+
+
+def redis_errors() -> tuple[type[Exception], ...]:
+    """What a call can raise when the server is slow, down or not Redis at all."""
+    from redis.exceptions import RedisError
+
+    return RedisError, OSError, ValueError
+
+
+def connect(settings: RedisSettings) -> "Redis":
+    """A client that connects on first use, gives up quickly and never retries. Close it with `aclose()`."""
+    from redis.asyncio import Redis
+    from redis.asyncio.retry import Retry
+    from redis.backoff import NoBackoff
+
+    assert settings.redis is not None
+    options: dict[str, Any] = {}
+    if password := read_secret(settings.redis_password_file, "--redis-password-file"):
+        options["password"] = password
+    if settings.redis_ca_file:
+        ClientTls(ca_file=settings.redis_ca_file).http()  # Refuses a bad file now, by name.
+        options["ssl_ca_certs"] = str(settings.redis_ca_file)
+    try:
+        client: Redis = Redis.from_url(
+            settings.redis,
+            socket_timeout=_TIMEOUT_SECONDS,
+            socket_connect_timeout=_TIMEOUT_SECONDS,
+            retry=Retry(NoBackoff(), 0),
+            **options,
+        )
+        client.connection_pool.make_connection()  # type: ignore[no-untyped-call]  # Checks the URL's options.
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"--redis has an option that cannot be used: {error}") from None
+    return client
