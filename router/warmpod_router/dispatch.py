@@ -1,0 +1,124 @@
+"""Runs the dispatcher on the real clock, and keeps it told of the fleet."""
+
+import asyncio
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Change, Pod
+from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
+from warmpod_indexer.scores import PodScore
+from warmpod_router.decision.dispatcher import Dispatcher
+from warmpod_router.decision.request import Request
+from warmpod_router.decision.settings import DecisionSettings
+from warmpod_router.decision.ticket import Ticket
+
+_LISTING_SECONDS = 0.5
+_LISTED_PODS_RATE = 400
+
+
+class Dispatch:
+    def __init__(self, settings: DecisionSettings, fleet: Fleet, scorer: Scorer) -> None:
+        self.dispatcher = Dispatcher(settings, wake=self._wake)
+        self.ranks: dict[str, int] = {}
+        """How many data-parallel ranks each pod has."""
+        self._fleet = fleet
+        self._scorer = scorer
+        self._indexed_ranks: dict[str, int] = {}
+        self._candidates: dict[str | None, tuple[tuple[Pod, ...], dict[str, Pod]]] = {}
+        self._held: dict[Ticket, asyncio.Future[None]] = {}
+        self._timer: asyncio.Handle | None = None
+        fleet.subscribe(self._on_change)
+
+    def candidates(self, model: str | None) -> dict[str, Pod]:
+        """The healthy pods that serve `model`, by id. Shared between requests, so not to be changed."""
+        pods = self._fleet.serving(model)
+        known = self._candidates.get(model)
+        if known is None or known[0] is not pods:
+            known = self._candidates[model] = pods, {pod.id: pod for pod in pods}
+        return known[1]
+
+    async def choose(self, request: Request) -> Ticket:
+        """Waits while the request is held. The ticket is not placed if its pods have all left meanwhile."""
+        ticket = self.dispatcher.choose(request, time.monotonic())
+        if ticket.held:
+            released = self._held[ticket] = asyncio.get_running_loop().create_future()
+            try:
+                await released
+            except asyncio.CancelledError:
+                ticket.finish(time.monotonic(), failed=True)
+                raise
+            finally:
+                del self._held[ticket]
+        return ticket
+
+    async def check_prefill(self, ticket: Ticket, prompt: Prompt) -> None:
+        """An answer that is not streamed has no first byte, so the end of its prefill is read from the index."""
+        with contextlib.suppress(ScorerUnavailable):
+            while ticket.check_after is not None:
+                await asyncio.sleep(ticket.check_after)
+                ticket.scored(await self._scorer.score(prompt, [ticket.pod]), time.monotonic())
+
+    def notice(self, scores: Sequence[PodScore]) -> None:
+        """A hit on a rank that was not known yet need not wait for the next listing."""
+        if scores and (best := scores[0]).cached_tokens and best.rank == self.ranks.get(best.pod):
+            self._indexed_ranks[best.pod] = best.rank + 1
+            self._set_ranks(self._fleet.pods[best.pod])
+
+    async def run(self) -> None:
+        """Learns ranks and block sizes from the index."""
+        while True:
+            with contextlib.suppress(ScorerUnavailable):
+                self._learn(await self._scorer.list_pods())
+            await asyncio.sleep(max(_LISTING_SECONDS, len(self.ranks) / _LISTED_PODS_RATE))
+
+    def _learn(self, listing: Sequence[PodStatus]) -> None:
+        by_pod: defaultdict[str, dict[int, PodStatus]] = defaultdict(dict)
+        for status in listing:
+            by_pod[status.pod][status.rank] = status
+        for pod in self._fleet.pods.values():
+            self._indexed_ranks[pod.id] = _count_ranks(by_pod[pod.id])
+            self._set_ranks(pod)
+            for rank, status in by_pod[pod.id].items():
+                if status.block_size and rank < self.ranks[pod.id]:
+                    self.dispatcher.set_block_size(pod.id, rank, status.block_size)
+
+    def _on_change(self, pod: Pod, change: Change) -> None:
+        if change in (Change.MODELS, Change.REMOVED):
+            self._candidates.clear()
+        if change is Change.REMOVED:
+            self.ranks.pop(pod.id, None)
+            self._indexed_ranks.pop(pod.id, None)
+            self.dispatcher.remove_pod(pod.id)
+            return
+        self._set_ranks(pod)
+        if change is Change.LOAD:
+            for rank, load in pod.load.items():
+                if rank < self.ranks[pod.id]:
+                    self.dispatcher.set_engine_load(pod.id, rank, load)
+
+    def _set_ranks(self, pod: Pod) -> None:
+        ranks = max(pod.spec.ranks, _count_ranks(pod.load), self._indexed_ranks.get(pod.id, 0))
+        if ranks != self.ranks.get(pod.id):
+            self.ranks[pod.id] = ranks
+            self.dispatcher.set_pod(pod.id, ranks)
+
+    def _wake(self, at: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer = asyncio.get_running_loop().call_later(max(0.0, at - time.monotonic()), self._release)
+
+    def _release(self) -> None:
+        self._timer = None
+        for ticket in self.dispatcher.release(time.monotonic()):
+            released = self._held.get(ticket)
+            if released is not None and not released.done():
+                released.set_result(None)
+
+
+def _count_ranks(seen: Collection[int]) -> int:
+    """Ranks count from 0. A pod that shows only a higher one is one rank of a group, with an HTTP port of its own."""
+    return max(seen) + 1 if 0 in seen else 0

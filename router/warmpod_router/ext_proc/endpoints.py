@@ -1,0 +1,84 @@
+"""Gateways know a pod as `ip:port`, while a configured pod may have a host name."""
+
+import asyncio
+import ipaddress
+import socket
+from collections.abc import Callable
+
+from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Change, Pod
+from warmpod_proto.addresses import Address
+from warmpod_proto.logs import ThrottledLog
+
+log = ThrottledLog(__name__)
+
+_LOOKUP_SECONDS = 5.0
+
+
+class Endpoints:
+    def __init__(self, fleet: Fleet) -> None:
+        self._by_pod: dict[Pod, str] = {}
+        self._named: set[Pod] = set()
+        fleet.subscribe(self._on_change)
+
+    def of(self, pod: Pod) -> str | None:
+        return self._by_pod.get(pod)
+
+    def within(self, subset: frozenset[str] | None) -> Callable[[Pod], bool] | None:
+        """Tells the pods that the gateway can and may reach. None if that is all of them."""
+        if subset is None:
+            return self._by_pod.__contains__ if self._named else None
+        return lambda pod: pod in self._by_pod and (self._by_pod[pod] in subset or pod.spec.address.host in subset)
+
+    def pod_at(self, endpoint: str) -> Pod | None:
+        endpoint = canonical(endpoint)
+        return next((pod for pod, known in self._by_pod.items() if known == endpoint), None)
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOKUP_SECONDS)
+            await self.look_up()
+
+    async def look_up(self) -> None:
+        await asyncio.gather(*map(self._look_up, self._named))
+
+    async def _look_up(self, pod: Pod) -> None:
+        host, port = pod.spec.address.host, pod.spec.address.port
+        try:
+            found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError) as error:
+            log.warning("cannot look up pod %s for the gateway: %s", pod.id, error)
+            return
+        if pod in self._named:
+            # IPv4 first: `localhost` is also ::1, where few engines listen.
+            *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+            self._by_pod[pod] = str(Address(str(address[0]), port))
+
+    def _on_change(self, pod: Pod, change: Change) -> None:
+        if change is Change.ADDED and _is_ip(pod.spec.address.host):
+            self._by_pod[pod] = canonical(pod.id)
+        elif change is Change.ADDED:
+            self._named.add(pod)
+        elif change is Change.REMOVED:
+            self._by_pod.pop(pod, None)
+            self._named.discard(pod)
+
+
+def canonical(endpoint: str) -> str:
+    """An IPv6 address has many spellings."""
+    endpoint = endpoint.strip()
+    if not endpoint.startswith("["):
+        return endpoint
+    try:
+        address = Address.parse(endpoint)
+        return str(Address(str(ipaddress.ip_address(address.host)), address.port))
+    except ValueError:
+        return endpoint
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,35 @@
+"""Which headers cross the proxy. All do, `traceparent` among them, but those listed here."""
+
+from multidict import CIMultiDict, CIMultiDictProxy
+
+_ONE_HOP = frozenset(
+    {
+        "connection",
+        "content-length",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    }
+)
+# The body goes on decompressed, and the answer must come uncompressed for its usage to be read.
+_NOT_TO_POD = _ONE_HOP | {"host", "expect", "content-encoding", "accept-encoding"}
+
+
+def for_pod(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    return _without(headers, _NOT_TO_POD)
+
+
+def for_client(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    return _without(headers, _ONE_HOP)
+
+
+def _without(headers: CIMultiDictProxy[str], dropped: frozenset[str]) -> CIMultiDict[str]:
+    connection = headers.get("connection", "").lower()
+    if connection not in ("", "keep-alive", "close"):
+        dropped |= {name.strip() for name in connection.split(",")}
+    return CIMultiDict([item for item in headers.items() if item[0].lower() not in dropped])

@@ -1,0 +1,36 @@
+"""The router's options."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from warmpod_indexer.settings import IndexingSettings, RemoteSettings
+from warmpod_proto.addresses import Address
+from warmpod_proto.errors import UsageError
+from warmpod_router.decision.settings import DecisionSettings
+
+_LISTEN = Address("127.0.0.1", 8080)
+_ADMIN = Address("127.0.0.1", 8081)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterSettings(DecisionSettings, RemoteSettings, IndexingSettings):
+    listen: Annotated[Address, "Where to serve inference requests."] = _LISTEN
+    admin: Annotated[Address, "Where to serve health, metrics, scores and the status page."] = _ADMIN
+    ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None
+    ext_proc_fallbacks: Annotated[int, "How many next-best pods to name to the gateway, after the chosen one."] = 0
+    api_key_file: Annotated[Path | None, "File of API keys, one a line. Inference requests must then show one."] = None
+    salt_by_key: Annotated[bool, "Derive cache_salt from the caller's API key, so that keys share no cache."] = False
+    log_requests: Annotated[bool, "Log a line for every request: its id, pod, hit, status and times."] = False
+    max_in_flight: Annotated[int, "Requests in progress at once. One more gets 429.", "positive"] = 10_000
+    connect_timeout: Annotated[float, "Seconds to connect to a pod.", "positive"] = 3.0
+    first_byte_timeout: Annotated[float, "Seconds that a pod may take to start a streamed answer.", "positive"] = 600.0
+    idle_timeout: Annotated[float, "Seconds that a pod may fall silent within an answer.", "positive"] = 300.0
+    client_timeout: Annotated[float, "Seconds that a client may stall in sending or in reading.", "positive"] = 300.0
+    drain_timeout: Annotated[float, "Seconds that requests in progress get to finish after SIGTERM."] = 120.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.indexer and (self.events or self.grpc):
+            flag = "--events" if self.events else "--grpc"
+            raise UsageError(f"{flag} belongs to the embedded indexer, which --indexer replaces; give it to that one")
