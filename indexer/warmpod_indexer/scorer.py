@@ -30,6 +30,10 @@ class PodStatus(msgspec.Struct, kw_only=True):
     block_size: int | None = None
 
 
+class PodList(msgspec.Struct):
+    pods: list[PodStatus]
+
+
 class Scorer(Protocol):
     async def score(self, prompt: Prompt, pods: Collection[str] | None = None) -> list[PodScore]:
         """Best first. `pods` limits the answer to those ids. May raise `ScorerUnavailable`."""

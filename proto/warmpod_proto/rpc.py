@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -14,12 +14,32 @@ from warmpod_proto.addresses import Address
 from warmpod_proto.http import cannot_listen
 
 Context = grpc.aio.ServicerContext[Any, Any]
+Metadata = tuple[tuple[str, str], ...]
 
 _WATCH_SECONDS = 0.2
 _LIVENESS = "liveness"
 
 
-def new_server(max_message_bytes: int) -> grpc.aio.Server:
+def bearer(token: str | None) -> Metadata:
+    return (("authorization", f"Bearer {token}"),) if token else ()
+
+
+def channel_options() -> list[tuple[str, int]]:
+    options = {
+        "grpc.max_receive_message_length": 256 * 2**20,
+        # By default a client waits up to two minutes before it tries a restarted server again.
+        "grpc.initial_reconnect_backoff_ms": 100,
+        "grpc.max_reconnect_backoff_ms": 500,
+        "grpc.use_local_subchannel_pool": 1,
+        # Finds a connection whose other end vanished without a word.
+        "grpc.keepalive_time_ms": 10_000,
+        "grpc.keepalive_timeout_ms": 10_000,
+        "grpc.enable_http_proxy": 0,
+    }
+    return list(options.items())
+
+
+def new_server(max_message_bytes: int, interceptors: Sequence[grpc.aio.ServerInterceptor] = ()) -> grpc.aio.Server:
     options = {
         # By default a second server would share a taken port without a word, and get half of its calls.
         "grpc.so_reuseport": 0,
@@ -27,7 +47,7 @@ def new_server(max_message_bytes: int) -> grpc.aio.Server:
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": 5000,
     }
-    return grpc.aio.server(options=list(options.items()))
+    return grpc.aio.server(interceptors=interceptors, options=list(options.items()))
 
 
 @asynccontextmanager

@@ -17,6 +17,10 @@ class EngineDown(EngineError):
     """No connection to the engine could be made."""
 
 
+class EngineSilent(EngineError):
+    """The engine did not answer in time."""
+
+
 class Reply(NamedTuple):
     status: int
     body: bytes
@@ -55,7 +59,7 @@ class EngineCalls:
             ) as response:
                 return Reply(response.status, await _read(response))
         except TimeoutError:
-            raise EngineError(f"no answer in {timeout:g} s") from None
+            raise EngineSilent(f"no answer in {timeout:g} s") from None
         except aiohttp.ClientConnectorError as error:
             raise EngineDown(f"cannot connect: {error.os_error.strerror or error.os_error}") from None
         except (aiohttp.ClientError, OSError) as error:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from warmpod_indexer.fleet.calls import EngineCalls, EngineDown, EngineError, Reply
+from warmpod_indexer.fleet.calls import EngineCalls, EngineDown, EngineError, EngineSilent, Reply
 from warmpod_indexer.fleet.gauges import read_gauges
 from warmpod_indexer.fleet.pod import Change, Listener, Pod
 from warmpod_indexer.fleet.reports import served_models, with_sglang_sources, with_vllm_sources
@@ -110,7 +110,9 @@ class Monitor:
             # A timeout that fires late means that this process was paused, which says nothing about the pod.
             if time.monotonic() - started < self._settings.health_timeout + _OWN_STALL_SECONDS:
                 self._fail(str(error), certain=isinstance(error, EngineDown))
+                self.pod.unresponsive = isinstance(error, EngineSilent) and not self.pod.healthy
             return
+        self.pod.unresponsive = False
         try:
             await self._learn()
         except EngineError as error:

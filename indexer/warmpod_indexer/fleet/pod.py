@@ -16,6 +16,8 @@ class Pod:
     """False until the first check passes."""
     problem: str | None = None
     """Why it is not healthy, once that is known."""
+    unresponsive: bool = False
+    """It is ejected and its last check timed out: it is frozen or gone, rather than draining."""
     models: ServedModels | None = None
     load: Mapping[int, EngineLoad] = field(default_factory=dict)
     """By data-parallel rank. Empty where the engine has no metrics."""

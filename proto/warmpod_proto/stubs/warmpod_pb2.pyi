@@ -56,17 +56,17 @@ class Prompt(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PACKED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     TEXT_FIELD_NUMBER: _builtins.int
-    CHAT_FIELD_NUMBER: _builtins.int
+    BODY_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """A base model, one of its aliases, or an adapter. For `chat` it may be left to the body."""
+    """A base model, one of its aliases, or an adapter. With `body`, this and `cache_salt` override its own."""
     packed_token_ids: _builtins.bytes
     """Token ids of 8 bytes each, little-endian. Much cheaper to read than `token_ids`."""
     text: _builtins.str
     """Tokenized as a completion."""
-    chat: _builtins.str
-    """The JSON body of a chat completions request."""
+    body: _builtins.str
+    """The JSON body of a chat or completions request."""
     cache_salt: _builtins.str
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...
@@ -81,15 +81,15 @@ class Prompt(_message.Message):
         token_ids: Global___TokenIds | None = ...,
         packed_token_ids: _builtins.bytes = ...,
         text: _builtins.str = ...,
-        chat: _builtins.str = ...,
+        body: _builtins.str = ...,
         cache_salt: _builtins.str = ...,
         media: _abc.Iterable[Global___MediaSpan] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "content", b"content", "packed_token_ids", b"packed_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "content", b"content", "packed_token_ids", b"packed_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "content", b"content", "media", b"media", "model", b"model", "packed_token_ids", b"packed_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "cache_salt", b"cache_salt", "content", b"content", "media", b"media", "model", b"model", "packed_token_ids", b"packed_token_ids", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["token_ids", "packed_token_ids", "text", "chat"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["token_ids", "packed_token_ids", "text", "body"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 
@@ -147,6 +147,9 @@ class ScoreRequest(_message.Message):
 
     PROMPT_FIELD_NUMBER: _builtins.int
     PODS_FIELD_NUMBER: _builtins.int
+    PACKED_FIELD_NUMBER: _builtins.int
+    packed: _builtins.bool
+    """Answer in `packed_pods`, which is much cheaper to make and to read in a large fleet."""
     @_builtins.property
     def prompt(self) -> Global___Prompt: ...
     @_builtins.property
@@ -158,10 +161,11 @@ class ScoreRequest(_message.Message):
         *,
         prompt: Global___Prompt | None = ...,
         pods: _abc.Iterable[_builtins.str] | None = ...,
+        packed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pods", b"pods", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["packed", b"packed", "pods", b"pods", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -173,7 +177,10 @@ class ScoreResponse(_message.Message):
 
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     PODS_FIELD_NUMBER: _builtins.int
+    PACKED_PODS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
+    packed_pods: _builtins.bytes
+    """In place of `pods`: the list that `POST /v1/score` answers with, in MessagePack."""
     @_builtins.property
     def pods(self) -> _containers.RepeatedCompositeFieldContainer[Global___PodScore]:
         """Best first, known pods with no hit included."""
@@ -183,10 +190,11 @@ class ScoreResponse(_message.Message):
         *,
         prompt_tokens: _builtins.int = ...,
         pods: _abc.Iterable[Global___PodScore] | None = ...,
+        packed_pods: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pods", b"pods", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["packed_pods", b"packed_pods", "pods", b"pods", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,262 @@
+"""`warmpod score`: how much of a prompt each pod holds, and where a router would send it."""
+
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import msgspec
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from warmpod_indexer.scorer import PodList, PodStatus
+from warmpod_indexer.scores import PodState, Scores
+from warmpod_proto.errors import UsageError
+from warmpod_proto.security import ClientTls, read_file, read_secret
+from warmpod_proto.settings import Settings
+from warmpod_router.decision.explanation import Explanation
+
+if TYPE_CHECKING:
+    from warmpod import Client
+
+_DEFAULT_INDEXER, _DEFAULT_ROUTER = "127.0.0.1:50051", "127.0.0.1:8081"
+_STATE_STYLES = {PodState.EXACT: "green", PodState.RECOVERING: "yellow", PodState.PARTIAL: "yellow"}
+_Answer = TypeVar("_Answer")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreSettings(Settings):
+    prompt: Annotated[str | None, "The text to score, or - to read it. With none, pods are listed.", "positional"] = (
+        None
+    )
+    chat: Annotated[bool, "Score the text as a user's chat message, not as a completion."] = False
+    tokens: Annotated[str | None, "Score these token ids, such as 1,2,3."] = None
+    body: Annotated[Path | None, "Score the OpenAI request in this JSON file, or - to read it."] = None
+    model: Annotated[str | None, "A base model or an adapter. Default: the only base model."] = None
+    cache_salt: Annotated[str | None, "The request's cache salt."] = None
+    pods: Annotated[tuple[str, ...], "Show only this pod, as HOST:PORT."] = ()
+    explain: Annotated[bool, "Ask a router where it would send the request, and why."] = False
+    json: Annotated[bool, "Print JSON."] = False
+    indexer: Annotated[
+        str | None, f"An indexer: HOST:PORT for gRPC, or its HTTP URL. Default: {_DEFAULT_INDEXER}, else the router."
+    ] = None
+    router: Annotated[str | None, f"A router's admin port, as HOST:PORT or a URL. Default: {_DEFAULT_ROUTER}."] = None
+    admin_token_file: Annotated[Path | None, "File with the server's admin token."] = None
+    ca_file: Annotated[Path | None, "PEM authorities of the server's certificate. Turns on TLS."] = None
+    cert_file: Annotated[Path | None, "PEM certificate chain to show (mTLS)."] = None
+    key_file: Annotated[Path | None, "PEM private key of that certificate."] = None
+    timeout: Annotated[float, "Seconds to wait for the answer.", "positive"] = 30.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        given = sum(source is not None for source in (self.prompt, self.tokens, self.body))
+        if given > 1:
+            raise UsageError("give only one of a text, --tokens and --body")
+        if self.chat and self.prompt is None:
+            raise UsageError("--chat needs a text")
+        if self.explain and not given:
+            raise UsageError("--explain needs a request: a text, --tokens or --body")
+        if self.indexer and (self.router or self.explain):
+            raise UsageError(
+                f"--indexer does not go with --{'router' if self.router else 'explain'}: use --router alone"
+            )
+        if self.key_file and not self.cert_file:
+            raise UsageError("--key-file needs --cert-file")
+
+
+def run(settings: ScoreSettings) -> int:
+    from warmpod import ClientError  # Not at the top: every `--help` loads this module.
+
+    request = _request(settings)
+    try:
+        answer = _ask(settings, lambda client: _answer(client, settings, request))
+    except ClientError as error:
+        advice = " Give it with --admin-token-file." if error.status == 401 else ""
+        print(f"warmpod: {_printable(error.message)}{advice}", file=sys.stderr)
+        return 1
+    if settings.json:
+        print(msgspec.json.encode(answer).decode())
+        return 0
+    # In a pipe, lines keep their length.
+    console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    if isinstance(answer, Explanation):
+        _show_explanation(console, answer)
+    elif isinstance(answer, Scores):
+        _show_scores(console, answer)
+    else:
+        _show_pods(console, answer.pods)
+    return 0
+
+
+def _request(settings: ScoreSettings) -> dict[str, Any] | None:
+    if settings.tokens is not None:
+        words = settings.tokens.strip().strip("[]").replace(",", " ").split()
+        if not words or not all(word.isdecimal() and len(word) < 20 for word in words):
+            raise UsageError("--tokens takes whole numbers, such as 1,2,3")
+        return {"prompt": list(map(int, words))}
+    if settings.body is not None:
+        text = sys.stdin.buffer.read() if str(settings.body) == "-" else read_file(settings.body, "--body")
+        try:
+            body = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+        except (ValueError, RecursionError) as error:
+            raise UsageError(f"--body {settings.body} is not a JSON object: {error}") from None
+        if (body.get("prompt") is None) == (body.get("messages") is None):
+            raise UsageError(f"--body {settings.body} must have either `prompt` or `messages`")
+        return body
+    if settings.prompt is None:
+        return None
+    try:
+        prompt = (sys.stdin.buffer.read() if settings.prompt == "-" else settings.prompt.encode()).decode()
+    except UnicodeError:
+        raise UsageError("the text is not UTF-8") from None
+    return {"messages": [{"role": "user", "content": prompt}]} if settings.chat else {"prompt": prompt}
+
+
+def _ask(settings: ScoreSettings, question: "Callable[[Client], _Answer]") -> _Answer:
+    from warmpod import Client, ClientError
+
+    token = read_secret(settings.admin_token_file, "--admin-token-file")
+    tls = ClientTls(ca_file=settings.ca_file, cert_file=settings.cert_file, key_file=settings.key_file)
+    secure = bool(settings.ca_file or settings.cert_file)
+    router = settings.router or _DEFAULT_ROUTER
+    router = router if "://" in router else f"{'https' if secure else 'http'}://{router}"
+    if settings.indexer or settings.router or settings.explain:
+        addresses = [settings.indexer or router]
+    else:
+        addresses = [_DEFAULT_INDEXER, router]
+    for address in addresses:
+        try:
+            client = Client(address, token=token, tls=tls if secure else None, timeout=settings.timeout)
+        except ValueError as error:
+            raise UsageError(f"--{'indexer' if settings.indexer else 'router'}: {error}") from None
+        try:
+            with client:
+                return question(client)
+        except ClientError as error:
+            if len(addresses) == 1 or error.status != 503:
+                raise
+    raise ClientError(503, f"no answer at {' or '.join(addresses)}. Name a server with --indexer or --router.")
+
+
+def _answer(
+    client: "Client", settings: ScoreSettings, request: dict[str, Any] | None
+) -> PodList | Scores | Explanation:
+    if request is None:
+        return PodList([pod for pod in client.pods() if not settings.pods or pod.pod in settings.pods])
+    flags = {"model": settings.model, "cache_salt": settings.cache_salt, "pods": settings.pods}
+    request = request | {name: value for name, value in flags.items() if value}
+    request["model"] = request.get("model") or _only_model(client.pods())
+    try:
+        return msgspec.convert(client.explain(**request), Explanation) if settings.explain else client.score(**request)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"--body {settings.body} is not an OpenAI request: {error}") from None
+
+
+def _only_model(pods: Iterable[PodStatus]) -> str:
+    models = sorted({pod.models[0] for pod in pods if pod.models})
+    if len(models) != 1:
+        raise UsageError(f"name a model with --model; the pods serve {_printable(', '.join(models)) or 'none yet'}")
+    return models[0]
+
+
+def _show_scores(console: Console, scores: Scores) -> None:
+    if not scores.pods:
+        console.print("No pod is known to serve this model, or none passes --pods.")
+        return
+    console.print(f"{scores.prompt_tokens:,} prompt tokens\n")
+    rows = [
+        (
+            pod.pod,
+            pod.rank,
+            pod.state,
+            pod.cached_tokens,
+            f"{pod.cached_tokens / max(1, scores.prompt_tokens):.0%}",
+            ", ".join(f"{tier} {tokens:,}" for tier, tokens in pod.tiers.items() if tokens),
+            pod.seq,
+        )
+        for pod in scores.pods
+    ]
+    console.print(_table(["pod", ">rank", "state", ">cached", ">share", "tiers", ">seq"], rows))
+
+
+def _show_pods(console: Console, pods: Sequence[PodStatus]) -> None:
+    if not pods:
+        console.print("No pod is known.")
+        return
+    health = {True: "yes", False: "no", None: "not dialled"}
+    rows = [
+        (
+            pod.pod,
+            pod.rank,
+            pod.state,
+            health[pod.healthy],
+            pod.blocks,
+            pod.block_size,
+            pod.seq,
+            ", ".join([*pod.models, *pod.adapters]),
+        )
+        for pod in pods
+    ]
+    console.print(_table(["pod", ">rank", "state", "healthy", ">blocks", ">block size", ">seq", "models"], rows))
+
+
+def _show_explanation(console: Console, why: Explanation) -> None:
+    console.print(f"{why.prompt_tokens:,} prompt tokens, policy {_printable(why.policy)}. The lowest cost wins.\n")
+    terms = list(dict.fromkeys(term for pod in why.pods for term in pod.terms))
+    rows = [
+        (
+            f"{'*' if pod.chosen else ' '} {pod.pod}",
+            pod.rank,
+            pod.state,
+            pod.cached_tokens,
+            pod.in_flight,
+            pod.queued_tokens,
+            *(pod.terms.get(term) for term in terms),
+            pod.cost,
+        )
+        for pod in why.pods
+    ]
+    names = ["  pod", ">rank", "state", ">cached", ">in flight", ">queued"]
+    console.print(_table([*names, *(f">{term.replace('_', ' ')}" for term in terms), ">cost"], rows))
+    console.print()
+    for pod in why.pods:
+        if pod.chosen:
+            console.print(f"* It would go to {_printable(pod.pod)}, rank {pod.rank}.")
+    if (split := why.divergence) is None:
+        console.print("The prompt cannot be scored, so load alone decides.")
+    elif split.token == 0:
+        console.print("No pod holds the prompt's first block. Look for a date, an id or a salt at its start.")
+    elif why.prompt_tokens - split.token <= split.block_size:
+        console.print(f"{_printable(split.pod)} holds all of the prompt that can be cached.")
+    else:
+        console.print(
+            f"The prompt leaves the longest cached prefix, on {_printable(split.pod)}, at block {split.block:,}: "
+            f"tokens {split.token:,} to {split.token + split.block_size - 1:,}."
+        )
+
+
+def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A column whose name starts with `>` is aligned right."""
+    table = Table(box=None, pad_edge=False)
+    for name in columns:
+        table.add_column(Text(name.lstrip(">")), justify="right" if name[0] == ">" else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(_cell, row))
+    return table
+
+
+def _cell(value: object) -> Text:
+    if isinstance(value, PodState):
+        return Text(value, _STATE_STYLES.get(value, ""))
+    if isinstance(value, int):
+        return Text(f"{value:,}")
+    if isinstance(value, float):
+        return Text(f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}")
+    return Text("-" if value is None else _printable(str(value)))
+
+
+def _printable(text: str) -> str:
+    """Names come from pods, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)

@@ -1,0 +1,169 @@
+"""The indexer's gRPC port: `warmpod.v1`, llm-d's contract, health and reflection."""
+
+import time
+from array import array
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from typing import Any
+
+import grpc
+import msgspec
+from grpc_reflection.v1alpha import reflection
+from prometheus_client import CollectorRegistry
+
+from warmpod_indexer.api.messages import SERVICE, STATUS_CODES, pods_message, scores_message, unpack_ids
+from warmpod_indexer.api.metrics import ApiMetrics
+from warmpod_indexer.api.scoring import Scoring
+from warmpod_indexer.indexer import Indexer
+from warmpod_indexer.prompt import MediaSpan, Prompt
+from warmpod_indexer.settings import IndexingSettings
+from warmpod_indexer.tokens import json_limits
+from warmpod_indexer.tokens.request import check_length
+from warmpod_proto.addresses import Address
+from warmpod_proto.errors import ApiError
+from warmpod_proto.rpc import Context, Health, grpc_listening, new_server
+from warmpod_proto.security import BearerTokens
+from warmpod_proto.stubs import llm_d_pb2, llm_d_pb2_grpc, warmpod_pb2_grpc
+from warmpod_proto.stubs import warmpod_pb2 as pb
+from warmpod_proto.tracing import Tracer
+
+_LLM_D_SERVICE = llm_d_pb2.DESCRIPTOR.services_by_name["IndexerService"].full_name
+_MAX_MEDIA = 10_000
+
+
+def serve_grpc(
+    settings: IndexingSettings,
+    address: Address,
+    scoring: Scoring,
+    indexer: Indexer,
+    registry: CollectorRegistry,
+    tracer: Tracer | None = None,
+) -> AbstractAsyncContextManager[None]:
+    metrics, tokens = ApiMetrics("grpc", registry), settings.admin_tokens()
+    server = new_server(settings.max_body_bytes, [_TokenCheck(tokens, metrics)] if tokens else [])
+    service = _Service(settings, scoring, indexer, metrics, tracer)
+    warmpod_pb2_grpc.add_IndexerServicer_to_server(service, server)
+    llm_d_pb2_grpc.add_IndexerServiceServicer_to_server(service, server)
+    Health([SERVICE, _LLM_D_SERVICE], scoring.ready).add_to(server)
+    reflection.enable_server_reflection([SERVICE, _LLM_D_SERVICE, Health.NAME, reflection.SERVICE_NAME], server)
+    return grpc_listening(server, address, "--grpc", settings.grpc_tls())
+
+
+class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceServicer):
+    def __init__(
+        self, settings: IndexingSettings, scoring: Scoring, indexer: Indexer, metrics: ApiMetrics, tracer: Tracer | None
+    ) -> None:
+        self._settings = settings
+        self._scoring = scoring
+        self._indexer = indexer
+        self._metrics = metrics
+        self._tracer = tracer
+
+    async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
+        async with self._scoring_call(f"{SERVICE}/Score", context):
+            scores = await self._scoring.score(await self._prompt(request.prompt), list(request.pods) or None)
+            return scores_message(scores, request.packed)
+
+    async def ListPods(self, request: pb.ListPodsRequest, context: Context) -> pb.ListPodsResponse:
+        return pods_message(await self._indexer.list_pods())
+
+    async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
+        try:
+            prompts = [self._prompt_of_ids(routed.prompt) for routed in request.routed]
+        except ApiError as error:
+            await self._refuse(error, context)
+        for routed, prompt in zip(request.routed, prompts, strict=True):
+            self._indexer.note_routed(routed.pod, routed.rank, prompt)
+        for outcome in request.outcomes:
+            self._indexer.note_outcome(outcome.pod, outcome.rank, outcome.predicted_tokens, outcome.reported_tokens)
+        return pb.ReportResponse()
+
+    async def GetPodScores(
+        self, request: llm_d_pb2.GetPodScoresRequest, context: Context
+    ) -> llm_d_pb2.GetPodScoresResponse:
+        async with self._scoring_call(f"{_LLM_D_SERVICE}/GetPodScores", context):
+            prompt = await self._prompt(pb.Prompt(model=request.model_name, text=request.prompt))
+            answer = llm_d_pb2.GetPodScoresResponse()
+            if prompt.estimated:
+                await self._scoring.score(prompt, None)  # Refuses it, unless no pod could have a score.
+                return answer
+            for pod, score in self._indexer.llm_d_scores(prompt, request.pod_identifiers).items():
+                answer.scores.add(pod=pod, score=score)
+            return answer
+
+    @asynccontextmanager
+    async def _scoring_call(self, name: str, context: Context) -> AsyncIterator[None]:
+        started = time.perf_counter()
+        try:
+            with self._tracer.start(name, _traceparent(context)) if self._tracer else nullcontext():
+                yield
+        except ApiError as error:
+            await self._refuse(error, context)
+        self._metrics.score_seconds.observe(time.perf_counter() - started)
+
+    async def _refuse(self, error: ApiError, context: Context) -> None:
+        self._metrics.refusals.labels(error.status).inc()
+        await context.abort(STATUS_CODES.get(error.status, grpc.StatusCode.UNKNOWN), error.message)
+
+    async def _prompt(self, message: pb.Prompt) -> Prompt:
+        kind = message.WhichOneof("content")
+        if kind not in ("text", "body"):
+            return self._prompt_of_ids(message)
+        given = {name: value for name in ("model", "cache_salt") if (value := getattr(message, name))}
+        fields = (
+            json_limits.raw_fields(message.body.encode(), self._settings.max_json_depth)
+            if kind == "body"
+            else {"prompt": message.text}
+        )
+        prompt, _ = await self._scoring.read(msgspec.json.encode(fields | given))
+        return prompt
+
+    def _prompt_of_ids(self, message: pb.Prompt) -> Prompt:
+        if not message.model:
+            raise ApiError(400, "`model` must name a model.")
+        if message.HasField("token_ids"):
+            check_length(len(message.token_ids.ids), self._settings)
+            tokens = array("Q", message.token_ids.ids)
+        elif message.HasField("packed_token_ids"):
+            try:
+                tokens = unpack_ids(message.packed_token_ids)
+            except ValueError:
+                raise ApiError(400, "`packed_token_ids` must hold 8 bytes for each token.") from None
+            check_length(len(tokens), self._settings)
+        else:
+            raise ApiError(400, "The prompt has no content: set `token_ids`, or for a score `text` or `body`.")
+        if len(message.media) > _MAX_MEDIA:
+            raise ApiError(400, f"A prompt holds at most {_MAX_MEDIA:,} media spans.")
+        media = sorted((MediaSpan(span.identifier, span.offset, span.length) for span in message.media), key=_offset)
+        end = 0
+        for span in media:
+            if span.offset < end or (end := span.offset + span.length) > len(tokens):
+                raise ApiError(400, "Media spans must lie within the prompt, and not overlap.")
+        return Prompt(message.model, tokens, message.cache_salt or None, tuple(media))
+
+
+def _offset(span: MediaSpan) -> int:
+    return span.offset
+
+
+def _traceparent(context: Context) -> str | None:
+    return next((str(value) for key, value in context.invocation_metadata() or () if key == "traceparent"), None)
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    def __init__(self, tokens: BearerTokens, metrics: ApiMetrics) -> None:
+        self._tokens = tokens
+        self._metrics = metrics
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        offered = (str(value) for key, value in details.invocation_metadata if key == "authorization")
+        if details.method.startswith(f"/{Health.NAME}/") or self._tokens.match(next(offered, None)):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: object, context: Context) -> None:
+        self._metrics.refusals.labels(401).inc()
+        message = "This port needs the admin token, as `authorization: Bearer TOKEN`."
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)

@@ -1,0 +1,126 @@
+"""The indexer's HTTP port, which a router extends into its admin port."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
+
+from warmpod_indexer.api.metrics import ApiMetrics
+from warmpod_indexer.api.scoring import Scoring
+from warmpod_indexer.scorer import PodList
+from warmpod_indexer.settings import IndexingSettings
+from warmpod_proto.addresses import Address
+from warmpod_proto.errors import ApiError
+from warmpod_proto.http import error_response, json_response, listening
+from warmpod_proto.security import SecuritySettings
+from warmpod_proto.tracing import Tracer
+
+TOKENLESS_PATHS = web.AppKey("tokenless_paths", set[str])
+"""Paths that hold no data, and need no token."""
+_HEALTH_PATHS = frozenset({"/healthz", "/readyz"})
+
+
+def admin_app(
+    settings: IndexingSettings,
+    scoring: Scoring,
+    registry: CollectorRegistry,
+    ready: Callable[[], bool] = lambda: True,
+    tracer: Tracer | None = None,
+) -> web.Application:
+    """Routes that are added later are guarded too. `ready` is a further condition for `/readyz`."""
+    metrics = ApiMetrics("http", registry)
+
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        if scoring.ready() and ready():
+            return web.Response(text="ready\n")
+        return web.Response(text="not ready\n", status=503)
+
+    async def export_metrics(_: web.Request) -> web.Response:
+        # Values are read on the loop, which owns them. Writing out those of 2,000 pods would stall it.
+        page = await asyncio.to_thread(generate_latest, _Collected(registry.collect()))
+        return web.Response(body=page, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def score(request: web.Request) -> web.Response:
+        body = await read_body(request)
+        started = time.perf_counter()
+        response = json_response(await scoring.score(*await scoring.read(body)))
+        metrics.score_seconds.observe(time.perf_counter() - started)
+        return response
+
+    async def traced_score(request: web.Request) -> web.Response:
+        assert tracer is not None
+        with tracer.start("POST /v1/score", request.headers.get("traceparent"), request.headers.get("tracestate")):
+            return await score(request)
+
+    async def pods(_: web.Request) -> web.Response:
+        return json_response(PodList(await scoring.pods()))
+
+    tokenless = set(_HEALTH_PATHS)
+    app = web.Application(middlewares=[_door(settings, tokenless, metrics)], client_max_size=settings.max_body_bytes)
+    app[TOKENLESS_PATHS] = tokenless
+    app.router.add_get("/healthz", healthz)
+    app.router.add_get("/readyz", readyz)
+    app.router.add_get("/metrics", export_metrics)
+    app.router.add_post("/v1/score", traced_score if tracer else score)
+    app.router.add_get("/v1/pods", pods)
+    return app
+
+
+def serve_admin(
+    app: web.Application, address: Address, flag: str, settings: SecuritySettings
+) -> AbstractAsyncContextManager[web.AppRunner]:
+    return listening(app, address, flag, tls=settings.http_tls(admit_probes=True))
+
+
+async def read_body(request: web.Request) -> bytes:
+    """Refuses a body that is too large before reading it, where its length is stated."""
+    limit = request.client_max_size
+    try:
+        if (request.content_length or 0) <= limit:
+            return await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        pass
+    except web.RequestPayloadError:
+        raise ApiError(400, "The body does not match its Content-Encoding or Transfer-Encoding.") from None
+    raise ApiError(413, f"The body is over the limit of {limit:,} bytes.", code="body_too_large")
+
+
+def _door(settings: SecuritySettings, tokenless: set[str], metrics: ApiMetrics) -> Middleware:
+    """Checks the caller, and gives every refusal OpenAI's shape."""
+    tokens, wants_certificate = settings.admin_tokens(), settings.tls_client_ca_file is not None
+
+    @web.middleware
+    async def door(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            if wants_certificate and request.path not in _HEALTH_PATHS and not request.get_extra_info("peercert"):
+                raise ApiError(403, "This port needs a client certificate.", code="certificate_required")
+            if tokens and request.path not in tokenless and not tokens.match(request.headers.get("Authorization")):
+                message = "This port needs the admin token, as `Authorization: Bearer TOKEN`."
+                raise ApiError(401, message, code="invalid_token", headers={"WWW-Authenticate": "Bearer"})
+            return await handler(request)
+        except ApiError as error:
+            refusal = error
+        except web.HTTPError as error:
+            allowed = {"Allow": error.headers["Allow"]} if "Allow" in error.headers else None
+            message = f"{request.method[:20]} {request.path[:200]}: {error.reason.lower()}."
+            refusal = ApiError(error.status, message, headers=allowed)
+        metrics.refusals.labels(refusal.status).inc()
+        return error_response(refusal)
+
+    return door
+
+
+class _Collected(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = list(families)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families

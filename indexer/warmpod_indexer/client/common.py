@@ -1,0 +1,111 @@
+"""All that the two clients share: the server, the question, and what answers mean."""
+
+import http.client
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import aiohttp
+import grpc
+import msgspec
+
+from warmpod_indexer.api.messages import STATUS_CODES, pack_ids
+from warmpod_proto.addresses import Address
+from warmpod_proto.rpc import bearer
+from warmpod_proto.security import ClientTls
+from warmpod_proto.stubs import warmpod_pb2 as pb
+
+_HTTP_STATUSES = {code: status for status, code in STATUS_CODES.items()}
+Answer = TypeVar("Answer")
+Messages = Sequence[Mapping[str, Any]]
+
+
+class ClientError(Exception):
+    """A call failed. `status` is an HTTP status, also over gRPC: 503 if nothing answers, 504 on a timeout."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status, message)
+        self.status = status
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class Target:
+    def __init__(self, address: str, token: str | None, tls: ClientTls | None, timeout: float) -> None:
+        self.address, self.timeout = address.rstrip("/"), timeout
+        self.url = urlsplit(self.address)
+        self.is_grpc = "://" not in address
+        if self.is_grpc:
+            Address.parse(address)
+        elif self.url.scheme not in ("http", "https") or not self.url.hostname or self.url.port == 0:
+            raise ValueError(f"expected HOST:PORT for gRPC, or an http:// or https:// URL, not {address!r}")
+        elif tls and self.url.scheme == "http":
+            raise ValueError(f"TLS options need an https:// URL, not {address!r}")
+        if token and not (token.isascii() and token.isprintable()):
+            raise ValueError("the token must be printable ASCII, with no line break")
+        self.metadata = bearer(token)
+        self.headers = dict(self.metadata) | {"content-type": "application/json"}
+        self.credentials = tls.grpc() if tls and self.is_grpc else None
+        self.ssl = (tls or ClientTls()).http() if self.url.scheme == "https" else None
+
+    @contextmanager
+    def errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            status, details = _HTTP_STATUSES.get(error.code(), 500), error.details() or error.code().name
+            raise ClientError(status, f"cannot reach {self.address}: {details}" if status == 503 else details) from None
+        except TimeoutError:
+            raise ClientError(504, f"{self.address} gave no answer in {self.timeout:g} s") from None
+        except OSError as error:
+            raise ClientError(503, f"cannot reach {self.address}: {error.strerror or error}") from None
+        except (http.client.HTTPException, aiohttp.ClientError) as error:
+            raise ClientError(503, f"{self.address} gave no HTTP answer: {type(error).__name__}") from None
+
+    def read(self, status: int, body: bytes, kind: type[Answer]) -> Answer:
+        try:
+            if status == 200:
+                return msgspec.json.decode(body, type=kind)
+            message = str(msgspec.json.decode(body)["error"]["message"])
+        except (ValueError, KeyError, TypeError):
+            message = f"{self.address} answered {status}, and not as warmpod does"
+        raise ClientError(502 if status == 200 else status, message)
+
+
+class Query:
+    def __init__(
+        self,
+        model: str,
+        prompt: str | Sequence[int] | None,
+        messages: Messages | None,
+        cache_salt: str | None,
+        pods: Collection[str] | None,
+        fields: Mapping[str, Any],
+    ) -> None:
+        if (prompt is None) == (messages is None):
+            raise ValueError("give either prompt or messages")
+        if isinstance(pods, str):
+            raise TypeError("pods takes a list of pod ids, not one string")
+        self._prompt = prompt if prompt is None or isinstance(prompt, str) else list(map(int, prompt))
+        self._pods, self._has_fields = list(pods or ()), bool(fields)
+        content = {"prompt": self._prompt} if messages is None else {"messages": messages}
+        self._body = {**fields, "model": model, **content} | ({"cache_salt": cache_salt} if cache_salt else {})
+
+    def http(self) -> bytes:
+        return msgspec.json.encode(self._body | {"pods": self._pods})
+
+    def grpc(self) -> pb.ScoreRequest:
+        prompt = pb.Prompt(model=self._body["model"], cache_salt=self._body.get("cache_salt", ""))
+        if self._prompt is None or self._has_fields:
+            prompt.body = msgspec.json.encode(self._body).decode()
+        elif isinstance(self._prompt, str):
+            prompt.text = self._prompt
+        else:
+            try:
+                prompt.packed_token_ids = pack_ids(self._prompt)
+            except OverflowError:
+                raise ClientError(400, "Token ids must be whole numbers from 0 to 2**64 - 1.") from None
+        return pb.ScoreRequest(prompt=prompt, pods=self._pods, packed=True)

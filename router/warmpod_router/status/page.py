@@ -1,0 +1,28 @@
+"""Joins the page's three files into one answer, which may load nothing else."""
+
+import base64
+import hashlib
+from importlib.resources import files
+
+from aiohttp import web
+
+
+class Page:
+    def __init__(self) -> None:
+        html, style, script = (
+            files("warmpod_router.status").joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
+        )
+        html = html.replace("<style></style>", f"<style>{style}</style>")
+        self._html = html.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
+        policy = (
+            f"default-src 'none'; style-src {_source(style)}; script-src {_source(script)}; connect-src 'self'; "
+            "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        )
+        self._headers = {"Content-Security-Policy": policy, "Cache-Control": "no-cache"}
+
+    async def serve(self, _: web.Request) -> web.Response:
+        return web.Response(text=self._html, content_type="text/html", headers=self._headers)
+
+
+def _source(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
