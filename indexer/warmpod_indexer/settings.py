@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from warmpod_indexer.fleet.settings import FleetSettings
+from warmpod_indexer.index import DEFAULT_MAX_BLOCKS
 from warmpod_indexer.streams.settings import StreamSettings
 from warmpod_indexer.tokens.settings import TokenSettings
 from warmpod_proto.addresses import Address
@@ -20,7 +21,7 @@ _GRPC = Address("127.0.0.1", 50051)
 @dataclass(frozen=True, kw_only=True)
 class IndexingSettings(FleetSettings, StreamSettings, TokenSettings, SecuritySettings, TracingSettings):
     grpc: Annotated[Address | None, "Also serve the indexer's gRPC API, on this address."] = None
-    max_blocks: Annotated[int, "Blocks in the index. Past this, pods turn partial.", "positive"] = 100_000_000
+    max_blocks: Annotated[int, "Blocks in the index. Past this, pods turn partial.", "positive"] = DEFAULT_MAX_BLOCKS
     max_body_bytes: Annotated[int, "The largest request body or gRPC message.", "positive"] = 32 * 2**20
 
     @property

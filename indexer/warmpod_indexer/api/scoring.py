@@ -4,17 +4,34 @@ import time
 from array import array
 from collections.abc import Collection
 
-from warmpod_indexer.api.bodies import read_plain_ids
+import msgspec
+
 from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.keys import cut_token_ids
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodState, Scores
 from warmpod_indexer.settings import IndexingSettings
-from warmpod_indexer.tokens.request import parse_request
+from warmpod_indexer.tokens.request import Request
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.errors import ApiError
 
 _READY_DEADLINE_SECONDS = 10.0
+_LARGEST_PLAIN_BODY = 2**22
+# Listing the pods takes time for each, so a larger fleet is listed less often.
+_LISTING_SECONDS_PER_POD = 0.001
+
+
+class _PlainBody(msgspec.Struct, forbid_unknown_fields=True, gc=False):
+    """The commonest request, once its token ids are cut out."""
+
+    model: str
+    prompt: tuple[()]
+    cache_salt: str | None = None
+    pods: list[str] | None = None
+
+
+_decode_plain = msgspec.json.Decoder(_PlainBody).decode
 
 
 class Scoring:
@@ -26,6 +43,8 @@ class Scoring:
         self._tokenizers = tokenizers
         self._fleet = fleet
         self._ready_at = time.monotonic() + _READY_DEADLINE_SECONDS
+        self._bases: dict[str, str] = {}
+        self._bases_due = 0.0
 
     def ready(self) -> bool:
         """True for good once caught up, or past a deadline: one dead pod must not keep a replica out of service."""
@@ -35,15 +54,15 @@ class Scoring:
 
     async def read(self, body: bytes) -> tuple[Prompt, list[str] | None]:
         """The prompt and the pod filter of a `/v1/score` body. A prompt that cannot be tokenized is `estimated`."""
-        if plain := read_plain_ids(body, self._settings.max_prompt_tokens):
+        if plain := self._read_plain(body):
             return plain
-        request = parse_request("/v1/score", body, self._settings)
+        request = await self._tokenizers.parse("/v1/score", body)
         pods = request.fields.get("pods")
         if pods is not None and not (isinstance(pods, list) and all(isinstance(pod, str) for pod in pods)):
             raise ApiError(400, '`pods` must be a list of pod ids, such as ["10.0.0.5:8000"].', param="pods")
         if len(request.prompts) > 1:
             raise ApiError(400, "`prompt` must be one prompt, not a batch.", param="prompt")
-        prompt = await self._tokenizers.prompt(request)
+        prompt = await self._tokenizers.prompt(request, await self._base_model(request))
         return prompt or Prompt(request.model, array("Q"), estimated=True), pods or None
 
     async def score(self, prompt: Prompt, pods: Collection[str] | None) -> Scores:
@@ -68,6 +87,29 @@ class Scoring:
             return await self._scorer.list_pods()
         except ScorerUnavailable as error:
             raise _unavailable(error) from None
+
+    def _read_plain(self, body: bytes) -> tuple[Prompt, list[str] | None] | None:
+        """None for any other body, and for a faulty one: the full reader takes those, and names the fault."""
+        if len(body) > _LARGEST_PLAIN_BODY or (cut := cut_token_ids(body)) is None:
+            return None
+        tokens, rest = cut
+        try:
+            plain = _decode_plain(rest)
+        except ValueError:
+            return None
+        if not plain.model or not 0 < len(tokens) <= self._settings.max_prompt_tokens:
+            return None
+        return Prompt(plain.model, tokens, plain.cache_salt or None), plain.pods or None
+
+    async def _base_model(self, request: Request) -> str | None:
+        """Whose tokenizer to use for an adapter that only events tell of."""
+        if self._fleet.knows(request.model) or (request.prompts and not isinstance(request.prompts[0], str)):
+            return None
+        if time.monotonic() >= self._bases_due:
+            pods = await self.pods()
+            self._bases = {name: pod.models[0] for pod in pods if pod.models for name in (*pod.adapters, *pod.models)}
+            self._bases_due = time.monotonic() + _LISTING_SECONDS_PER_POD * len(pods)
+        return self._bases.get(request.model)
 
 
 def _unavailable(error: ScorerUnavailable) -> ApiError:

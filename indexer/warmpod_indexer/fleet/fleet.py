@@ -106,6 +106,9 @@ class Fleet:
             for change in (change for change, holds in facts.items() if holds):
                 listener(pod, change)
 
+    def unsubscribe(self, listener: Listener) -> None:
+        self._listeners.remove(listener)
+
     def report_failure(self, pod_id: str, down: bool = False) -> None:
         """A request to the pod failed, so it is checked at once. With `down`, it is ejected until it passes."""
         if entry := self._monitors.get(pod_id):

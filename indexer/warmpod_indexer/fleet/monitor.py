@@ -159,7 +159,7 @@ class Monitor:
         pod = self.pod
         self._failures += 1
         if pod.healthy and self._failures == 1:
-            self._suspect()
+            self._doubt(Change.SUSPECT)
         if pod.healthy and not certain and self._failures < _FAILURES_TO_EJECT:
             return
         if pod.problem is None:
@@ -169,10 +169,10 @@ class Monitor:
             pod.healthy, pod.load = False, {}
             self._tell(pod, Change.EJECTED)
 
-    def _suspect(self) -> None:
+    def _doubt(self, change: Change) -> None:
         """The engine may have restarted, with other models and on other ports."""
         self._models_due, self._sources_known, self._health_path = 0.0, False, "/health"
-        self._tell(self.pod, Change.SUSPECT)
+        self._tell(self.pod, change)
 
     async def _poll_metrics(self) -> None:
         # Pods that were added together are not polled together.
@@ -200,7 +200,7 @@ class Monitor:
             pod.started_at = started_at
             if restarted:
                 log.info("pod %s has restarted", pod.id)
-                self._suspect()
+                self._doubt(Change.RESTARTED)
                 self._check_now.set()
         self._tell(pod, Change.LOAD)
 

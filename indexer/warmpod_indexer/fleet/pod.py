@@ -40,7 +40,9 @@ class Change(Enum):
     HEALTHY = auto()
     """It passed its first check, or came back."""
     SUSPECT = auto()
-    """It failed a check or has a new start time, so its cache may be gone."""
+    """It failed a check, so its cache may be gone."""
+    RESTARTED = auto()
+    """It has a new `started_at`."""
 
 
 Listener = Callable[[Pod, Change], None]
