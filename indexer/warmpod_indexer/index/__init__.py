@@ -1,0 +1,13 @@
+"""Who holds what, from KV events alone. No I/O.
+
+Write path: `events` decodes a batch, `layout` learns the cache's shape, `placement` finds each store's keys, and
+`cache` puts them on `shelves`. Read path: `index` matches a prompt's keys, and `hits` applies the engine's rules.
+"""
+
+from warmpod_indexer.index.cache import Applied, FindPrefix, PodCache
+from warmpod_indexer.index.dump import DumpError
+from warmpod_indexer.index.events import batch_timestamp
+from warmpod_indexer.index.faults import Fault
+from warmpod_indexer.index.index import DEFAULT_MAX_BLOCKS, Index
+
+__all__ = ["DEFAULT_MAX_BLOCKS", "Applied", "DumpError", "Fault", "FindPrefix", "Index", "PodCache", "batch_timestamp"]

@@ -1,0 +1,312 @@
+"""The mirror of one publisher's cache: one data-parallel rank of one pod."""
+
+from array import array
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from warmpod_indexer import kernel
+from warmpod_indexer.index.dump import Dump, DumpedShelf, DumpError, decode_dump
+from warmpod_indexer.index.events import GPU, Clear, Event, Place, Removal, Store, decode_batch
+from warmpod_indexer.index.faults import HARMLESS, Fault
+from warmpod_indexer.index.layout import Layout
+from warmpod_indexer.index.names import Names
+from warmpod_indexer.index.placement import Placement, has_gaps
+from warmpod_indexer.index.shelves import Shelves, Tables
+from warmpod_indexer.keys import block_keys, every, prompt_labels, words
+from warmpod_indexer.pods import ServedModels
+from warmpod_indexer.prompt import Prompt, TokenIds
+from warmpod_indexer.scores import PodState
+from warmpod_proto.logs import ThrottledLog
+
+_MAX_ADOPTED_CHAINS = 16384
+_log = ThrottledLog(__name__)
+_WARNINGS = {fault: f"%s rank %d: {fault.explanation} ({fault})" for fault in Fault}
+
+FindPrefix = Callable[[TokenIds, int, str | None], tuple[Prompt, int] | None]
+"""Given an orphaned store's tokens, block size and adapter: the prompt that it continues, and from which token."""
+
+
+class Applied(msgspec.Struct, gc=False):
+    """What came of one batch."""
+
+    timestamp: float | None
+    """The engine's clock. None if the batch could not be decoded."""
+    faults: list[Fault] = []
+    """Already counted and logged."""
+    cleared: bool = False
+    """The engine emptied its cache, so whatever was missed before no longer matters."""
+
+    @property
+    def left_out(self) -> bool:
+        """Whether the engine may now hold blocks that are not listed."""
+        return not HARMLESS.issuperset(self.faults)
+
+
+class PodCache:
+    def __init__(self, pod: str, rank: int, names: Names, tables: Tables) -> None:
+        self.pod = pod
+        self.rank = rank
+        self.seq: int | None = None
+        """The last batch applied. Whoever follows the stream sets it."""
+        self.stream_state = PodState.ESTIMATED
+        """What is known of the stream. `state` also allows for the events that could not be used."""
+        self.complete = True
+        """Whether every store since the blocks were dropped is listed."""
+        self.names = names
+        self.layout = Layout()
+        self.shelves = Shelves(tables)
+        self._tables = tables
+        self._understood = True
+        self._removed = False
+        self._unplaced: list[Store] = []
+        # Blocks that no event announced, by the parent that vouches for them. Their keys double as their hashes.
+        self._inferred: dict[tuple[Place, int], bytes] = {}
+
+    @property
+    def state(self) -> PodState:
+        state = self.stream_state
+        return state if (self.complete and self._understood) or state is not PodState.EXACT else PodState.PARTIAL
+
+    @state.setter
+    def state(self, state: PodState) -> None:
+        self.stream_state = state
+
+    @property
+    def model(self) -> str | None:
+        """The base model that the topic names. Setting another one drops the blocks."""
+        return self.names.model
+
+    @model.setter
+    def model(self, model: str | None) -> None:
+        if model == self.names.model:
+            return
+        if model and self.names.model and model not in self.names.base_names:
+            self._change_model()
+        self.names.model = model
+        self._tables.version += 1
+
+    @property
+    def blocks(self) -> int:
+        return len(self.shelves)
+
+    @property
+    def block_size(self) -> int | None:
+        """A hit on the GPU is a multiple of this."""
+        return self.layout.alignment if self.layout.unit else None
+
+    def set_models(self, models: ServedModels | None) -> None:
+        before = self.names.served
+        # Blocks that were stored under one of the new names are already the new model's.
+        if before and models and not {*before.names, self.names.base} & {*models.names}:
+            self._change_model()
+            self.names.model = None
+        if self.names.set_served(models):
+            self.complete = False
+        self._tables.version += 1
+
+    def apply(self, payload: bytes, find_prefix: FindPrefix | None = None) -> Applied:
+        """Applies one batch, whatever its bytes are. An event that cannot be used costs only itself."""
+        timestamp, events = decode_batch(payload)
+        applied = Applied(timestamp)
+        if self._removed:
+            return applied
+        start = 0
+        for end, event in enumerate(events):
+            if isinstance(event, Clear):
+                self._apply(events[start:end], applied)
+                # The event does not say whether offload tiers were emptied too. They are taken to be.
+                offloads = bool(self.shelves.chunks)
+                self.drop_blocks()
+                self.complete, applied.cleared, start = not offloads, True, end + 1
+        self._apply(events[start:], applied)
+        if self._unplaced and find_prefix:
+            self._adopt_orphans(find_prefix)
+        self._unplaced.clear()
+        return applied
+
+    def drop_blocks(self) -> None:
+        """Forgets every block, and keeps what was learned of groups, block sizes and chunks."""
+        self.shelves.close_all()
+        self.names.start_over()
+        self.layout.missed = dict.fromkeys(self.layout.groups, 0) | self.layout.missed
+        self._unplaced, self._inferred, self.complete = [], {}, True
+        self._tables.version += 1
+
+    def close(self) -> None:
+        """Drops the blocks for good. Batches that were still queued are ignored."""
+        self.drop_blocks()
+        self._removed = True
+
+    def dump(self) -> bytes:
+        """Keys, engine hashes, copy counts, tiers and group shapes. `seq` and the stream's state are not included."""
+        racks, names = self.shelves.racks.items(), self.names
+        shelves = [DumpedShelf(place, rack.block_size, *rack.shelf.dump()) for place, rack in racks]
+        chunks = [(medium, owner, chunk) for (medium, owner), chunk in self.shelves.chunks.items()]
+        inferred = [(place, parent, keys) for (place, parent), keys in self._inferred.items()]
+        return msgspec.msgpack.encode(
+            Dump(
+                1,
+                self.complete,
+                names.base,
+                names.adapter_ids,
+                names.first_roots,
+                self.layout,
+                chunks,
+                shelves,
+                inferred,
+            )
+        )
+
+    def load(self, data: bytes | memoryview) -> None:
+        """Replaces the blocks with a dump's. Raises `DumpError`, and changes nothing, if it is unusable or too big."""
+        dump = decode_dump(data)
+        blocks = sum(len(shelf.keys) // 8 for shelf in dump.shelves)
+        if not self._tables.has_room(blocks - self.blocks):
+            raise DumpError(f"its {blocks} blocks would pass the index's limit of {self._tables.max_blocks}")
+        if self._removed:
+            return
+        first_roots = self.names.first_roots | dump.first_roots
+        self.drop_blocks()
+        self.names.restore(dump.base, dump.adapter_ids, first_roots)
+        self.layout, self._understood, self.complete = dump.layout, dump.layout.understood, dump.complete
+        self.shelves.chunks = {(medium, owner): chunk for medium, owner, chunk in dump.chunks}
+        for dumped in dump.shelves:
+            rack = self.shelves.open(dumped.place, dumped.block_size, dump.layout.unit)
+            rack.shelf.store(dumped.hashes, dumped.keys, dumped.copies)
+        self._inferred = {(place, parent): keys for place, parent, keys in dump.inferred}
+
+    def _change_model(self) -> None:
+        complete = self.complete and not self.blocks
+        self.drop_blocks()
+        self.layout, self._understood, self.complete = Layout(), True, complete
+        self.shelves.chunks.clear()
+        self.names.adapter_ids.clear()
+
+    def _apply(self, events: list[Event], applied: Applied) -> None:
+        described = [event for event in events if isinstance(event, Store) and event.tokens]
+        if described:
+            self._learn(described)
+        faults: list[Fault] = []
+        self._store_and_remove(events, faults)
+        for fault in faults:
+            self._tables.faults[fault] += 1
+            self.complete = self.complete and fault in HARMLESS
+            _log.warning(_WARNINGS[fault], self.pod, self.rank)
+        applied.faults += faults
+
+    def _learn(self, stores: list[Store]) -> None:
+        if self.layout.missed or not all(map(self.layout.describes, stores)):
+            before, self.layout = self.layout, self.layout.learn(stores, empty=not self.blocks)
+            if (before.unit, before.lookahead, before.groups) != (
+                self.layout.unit,
+                self.layout.lookahead,
+                self.layout.groups,
+            ):
+                self._refit_shelves(before)
+        if self.names.base is None:
+            self.names.fix_base()
+            self._tables.version += 1
+        for store in stores:
+            if store.adapter is not None and self.names.saw_adapter(store.adapter, store.adapter_id):
+                self._tables.version += 1
+
+    def _refit_shelves(self, before: Layout) -> None:
+        """Closes the shelves whose keys or block size belong to the layout `before`."""
+        rekeyed = (before.unit, before.lookahead) != (self.layout.unit, self.layout.lookahead)
+        for place, rack in list(self.shelves.racks.items()):
+            group, was = self.layout.groups.get(place.group), before.groups.get(place.group)
+            if rekeyed or (was and group != was):
+                self.complete = self.complete and not len(rack.shelf)
+                self.shelves.close(place)
+                self._inferred = {at: keys for at, keys in self._inferred.items() if at[0] != place}
+        self._understood = self.layout.understood
+        self._tables.version += 1
+
+    def _store_and_remove(self, events: Sequence[Event], faults: list[Fault]) -> None:
+        stores = [event for event in events if isinstance(event, Store)]
+        placed = iter(())
+        if stores and self.layout.unit:
+            exact = self.complete and self.stream_state is PodState.EXACT
+            placed = iter(Placement(self.layout, self.shelves.all, self.names.root, exact).place(stores))
+        for event in events:
+            if isinstance(event, Store):
+                fault = self._store(event, next(placed, None))
+            elif isinstance(event, Removal):
+                fault = self._remove(event)
+            else:
+                fault = event if isinstance(event, Fault) else None
+            if fault:
+                faults.append(fault)
+
+    def _store(self, store: Store, keys: bytes | None) -> Fault | None:
+        if not store.hashes:
+            return None
+        if keys is None:
+            return Fault.UNKNOWN_HASH
+        shelf = self.shelves.for_store(store, self.layout)
+        if isinstance(shelf, Fault):
+            return shelf
+        if not self._tables.has_room(len(keys) // 8):
+            return Fault.LIMIT
+        shelf.store(store.hashes, keys)
+        if not has_gaps(keys):
+            return None
+        if not any(keys):
+            self._unplaced.append(store)
+        if store.dense and (store.lookahead != self.layout.lookahead or store.block_size % self.layout.unit):
+            return Fault.ODD_SHAPE
+        return Fault.UNKNOWN_PARENT if store.dense and store.parent is not None else Fault.UNKNOWN_HASH
+
+    def _remove(self, removal: Removal) -> Fault | None:
+        if self._inferred or self._unplaced:
+            gone = set(words(removal.hashes))
+            for engine_hash in gone if self._inferred else ():
+                self._forget_inferred(removal.place, engine_hash)
+            self._unplaced = [
+                store
+                for store in self._unplaced
+                if store.place != removal.place or (store.parent not in gone and gone.isdisjoint(words(store.hashes)))
+            ]
+        rack = self.shelves.racks.get(removal.place)
+        missing = rack.shelf.remove(removal.hashes) if rack is not None else len(removal.hashes)
+        return Fault.UNKNOWN_REMOVAL if missing else None
+
+    def _adopt_orphans(self, find_prefix: FindPrefix) -> None:
+        for orphan in list(self._unplaced):
+            # An earlier adoption may have placed it.
+            if self._can_adopt(orphan) and (found := find_prefix(orphan.token_ids, orphan.block_size, orphan.adapter)):
+                self._adopt(orphan, *found)
+
+    def _adopt(self, orphan: Store, prompt: Prompt, offset: int) -> None:
+        """Lists the blocks of `prompt` before token `offset`, for as long as the orphan's parent is there."""
+        unit, end, blocks = self.layout.unit, offset + orphan.lookahead, offset // orphan.block_size
+        if orphan.parent is None or self.names.resolve(prompt.model) != (True, orphan.adapter):
+            return
+        if blocks < 1 or offset % orphan.block_size or end > len(prompt.tokens) or not self._tables.has_room(blocks):
+            return
+        root = self.names.root(orphan.adapter)
+        links = block_keys(root, prompt.tokens[:end], prompt_labels(prompt), unit, orphan.lookahead)
+        keys = every(links, orphan.block_size // unit)
+        if len(self._inferred) >= _MAX_ADOPTED_CHAINS:
+            self._forget_inferred(*next(iter(self._inferred)))
+        self.shelves.racks[orphan.place].shelf.store(keys[:-8] + array("Q", [orphan.parent]).tobytes(), keys)
+        self._inferred[orphan.place, orphan.parent] = keys[:-8]
+        waiting, self._unplaced = self._unplaced, []
+        self._store_and_remove(waiting, [])
+
+    def _forget_inferred(self, place: Place, parent: int) -> None:
+        if keys := self._inferred.pop((place, parent), None):
+            self.shelves.racks[place].shelf.remove(keys)
+
+    def _can_adopt(self, store: Store) -> bool:
+        group = self.layout.groups.get(store.place.group)
+        return (
+            store.place.medium == GPU
+            and group is not None
+            and group.full_attention
+            and store.dense
+            and store.lookahead == self.layout.lookahead
+            and store.parent is not None
+            and not kernel.key_of(self.shelves.all, store.parent)
+        )

@@ -1,0 +1,25 @@
+"""The per-token and per-block loops: native where the C++ module was built, else its Python twin.
+
+Both have the interface that `twin` documents. Lists of ids, hashes and keys cross it as packed 64-bit words.
+"""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from warmpod_indexer.kernel import twin as _kernel
+else:
+    try:
+        from warmpod_indexer import _native as _kernel
+    except ImportError:
+        from warmpod_indexer.kernel import twin as _kernel
+
+NATIVE = _kernel.__name__.endswith("_native")
+
+Shelf = _kernel.Shelf
+Table = _kernel.Table
+chain = _kernel.chain
+cut_ids = _kernel.cut_ids
+key_of = _kernel.key_of
+keys_of = _kernel.keys_of
+parse_ids = _kernel.parse_ids
+split_batch = _kernel.split_batch
