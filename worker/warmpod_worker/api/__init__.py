@@ -1,0 +1,1 @@
+"""The worker's HTTP surface: OpenAI's routes, and vLLM's additions to them."""

@@ -1,0 +1,92 @@
+"""Answers in OpenAI's shapes, whole or streamed."""
+
+import time
+import uuid
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from warmpod_proto.errors import ApiError
+from warmpod_proto.http import json_response
+from warmpod_worker.api.options import StreamOptions
+from warmpod_worker.generation import Generation
+
+_STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
+
+
+class Answer:
+    """One choice for each generation."""
+
+    def __init__(self, model: str, generations: list[Generation], *, chat: bool, report_cached: bool) -> None:
+        self._generations = generations
+        self._chat = chat
+        self._report_cached = report_cached
+        self._head = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": "chat.completion" if chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    async def whole(self) -> web.Response:
+        choices = []
+        for index, generation in enumerate(self._generations):
+            text = await generation.text()
+            content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
+            choices.append(_choice(index, content, generation.sequence.finish_reason))
+        return json_response({**self._head, "choices": choices, "usage": self._usage()})
+
+    async def streamed(self, request: web.Request, options: StreamOptions) -> web.StreamResponse:
+        if self._chat:
+            self._head["object"] = "chat.completion.chunk"
+        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        try:
+            await response.prepare(request)
+            try:
+                for index, generation in enumerate(self._generations):
+                    await self._stream_choice(response, index, generation, bool(options.continuous_usage_stats))
+                end = _event({**self._head, "choices": [], "usage": self._usage()}) if options.include_usage else b""
+            except ApiError as error:
+                end = _event(error.body())
+            await response.write_eof(end + b"data: [DONE]\n\n")
+        except ConnectionError:
+            pass  # The client left, and this write came before the handler's cancellation.
+        return response
+
+    async def _stream_choice(self, response: web.StreamResponse, index: int, source: Generation, usage: bool) -> None:
+        def chunk(content: dict[str, Any], finish_reason: str | None = None) -> bytes:
+            body = {**self._head, "choices": [_choice(index, content, finish_reason)]}
+            return _event(body | {"usage": self._usage()} if usage else body)
+
+        # Nothing is sent before the first token, since routers take the first byte for the end of the prefill.
+        opening = self._chat
+        async for pieces, done in source.pieces():
+            chunks = [chunk({"delta": {"role": "assistant", "content": ""}})] if opening else []
+            for position, text in enumerate(pieces, 1):
+                reason = source.sequence.finish_reason if done and position == len(pieces) else None
+                if text or reason:
+                    chunks.append(chunk({"delta": {"content": text}} if self._chat else {"text": text}, reason))
+            opening = False
+            if chunks:
+                await response.write(b"".join(chunks))
+
+    def _usage(self) -> dict[str, Any]:
+        sequences = [generation.sequence for generation in self._generations]
+        prompt = sum(sequence.prompt_length for sequence in sequences)
+        output = sum(sequence.output_length for sequence in sequences)
+        details = {"cached_tokens": sum(sequence.cached_tokens or 0 for sequence in sequences)}
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": output,
+            "total_tokens": prompt + output,
+            "prompt_tokens_details": details if self._report_cached else None,
+        }
+
+
+def _choice(index: int, content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
+    return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _event(body: object) -> bytes:
+    return b"data: " + msgspec.json.encode(body) + b"\n\n"

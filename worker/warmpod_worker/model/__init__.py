@@ -1,0 +1,1 @@
+"""The torch back end. Nothing outside this package imports torch."""
