@@ -19,7 +19,7 @@ from tests.support.processes import Process, free_port, wait_until
 ROOT = Path(__file__).parents[2]
 # Small heaps are collected often, which would double the CPU time of every Go program here.
 _GO = {"GOGC": "400"}
-_CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector,endpointslice,disruption"
+_CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector"
 
 
 def tool(name):

@@ -1,0 +1,99 @@
+{{/*
+The event ports of a serving pod, for rank 0. The gaps leave room for more ranks.
+Engine: events 5557, replay 5657. Sidecar: events 5757, replay 5857.
+*/}}
+
+{{- define "warmpod.centralEvents" -}}
+tcp://{{ include "warmpod.host" (list . "events") }}:5557
+{{- end -}}
+
+{{- define "warmpod.podId" -}}
+{{ .Values.ipv6 | ternary "[$(POD_IP)]" "$(POD_IP)" }}:{{ .Values.pods.port }}
+{{- end -}}
+
+{{- define "warmpod.servingAnnotations" -}}
+{{- $sidecar := .Values.serving.sidecar.enabled -}}
+{{- if eq .Values.events.mode "dial" }}
+warmpod/events-port: "{{ $sidecar | ternary 5757 5557 }}"
+{{- end }}
+warmpod/replay-port: "{{ $sidecar | ternary 5857 5657 }}"
+{{- end -}}
+
+{{- define "warmpod.engineImage" -}}
+{{- if .Values.serving.image -}}
+{{ .Values.serving.image }}
+{{- else if eq .Values.serving.engine "vllm" -}}
+vllm/vllm-openai:v0.33.0
+{{- else -}}
+{{ include "warmpod.image" . }}{{ if ne .Values.serving.model "demo" }}-worker{{ end }}
+{{- end -}}
+{{- end -}}
+
+{{- define "warmpod.vllmCommand" -}}
+{{- $serving := .Values.serving -}}
+{{- $connects := and (eq .Values.events.mode "central") (not $serving.sidecar.enabled) -}}
+{{- /* vLLM binds an endpoint that has a *, and connects to any other. */ -}}
+{{- $events := dict "enable_kv_cache_events" true "publisher" "zmq" -}}
+{{- $_ := set $events "endpoint" ($connects | ternary (include "warmpod.centralEvents" .) "tcp://*:5557") -}}
+{{- $_ := set $events "replay_endpoint" ($serving.sidecar.enabled | ternary "tcp://127.0.0.1:5657" "tcp://*:5657") -}}
+{{- $_ := set $events "topic" (printf "kv@%s@%s" (include "warmpod.podId" .) $serving.model) -}}
+- vllm
+- serve
+- {{ quote $serving.model }}
+- "--host={{ include "warmpod.anyHost" . | trimAll "[]" }}"
+- --port={{ .Values.pods.port }}
+- --enable-prompt-tokens-details
+- {{ printf "--kv-events-config=%s" (toJson $events) | quote }}
+{{- if gt (int .Values.pods.ranks) 1 }}
+- --data-parallel-size={{ .Values.pods.ranks }}
+{{- end }}
+{{- end -}}
+
+{{- define "warmpod.workerCommand" -}}
+{{- $serving := .Values.serving -}}
+{{- $any := include "warmpod.anyHost" . -}}
+{{- $eventsHost := $serving.sidecar.enabled | ternary "127.0.0.1" $any -}}
+- warmpod
+- worker
+- {{ printf "--model=%s" $serving.model | quote }}
+- --listen={{ $any }}:{{ .Values.pods.port }}
+{{- if eq $serving.model "demo" }}
+- --backend=timed
+{{- else if $serving.gpus }}
+- --device=cuda
+{{- end }}
+{{- if and (eq .Values.events.mode "central") (not $serving.sidecar.enabled) }}
+- --events-to={{ include "warmpod.centralEvents" . }}
+{{- else }}
+- --events=tcp://{{ $eventsHost }}:5557
+{{- end }}
+- --replay=tcp://{{ $eventsHost }}:5657
+- {{ printf "--topic=kv@%s@%s" (include "warmpod.podId" .) $serving.model | quote }}
+{{- if .Values.secrets.engineApiKey.name }}
+- --api-key-file=/secrets/engineApiKey
+{{- end }}
+{{- end -}}
+
+{{- define "warmpod.sidecarCommand" -}}
+{{- $any := include "warmpod.anyHost" . -}}
+- warmpod
+- sidecar
+- --pod-id={{ include "warmpod.podId" . }}
+- --ranks={{ .Values.pods.ranks }}
+- --engine=http://{{ .Values.ipv6 | ternary "[::1]" "127.0.0.1" }}:{{ .Values.pods.port }}
+- --engine-events=tcp://127.0.0.1:5557
+- --engine-replay=tcp://127.0.0.1:5657
+{{- if eq .Values.events.mode "central" }}
+- --events-to={{ include "warmpod.centralEvents" . }}
+{{- else }}
+- --events=tcp://{{ $any }}:5757
+{{- end }}
+- --replay=tcp://{{ $any }}:5857
+- --state-dir=/state
+{{- if .Values.secrets.engineApiKey.name }}
+- --engine-api-key-file=/secrets/engineApiKey
+{{- end }}
+{{- if .Values.secrets.curveKey.name }}
+- --curve-key-file=/secrets/curveKey
+{{- end }}
+{{- end -}}

@@ -1,0 +1,55 @@
+{{- /* Refuses values that are each valid and do not go together. Renders nothing. */ -}}
+{{- $elsewhere := ne (include "warmpod.podsNamespace" .) .Release.Namespace -}}
+{{- with .Values -}}
+
+{{- if eq .events.mode "central" -}}
+{{- if or (not .indexer.enabled) (gt (int .indexer.replicas) 1) -}}
+{{- fail "events.mode=central needs indexer.enabled=true and indexer.replicas=1: a Service would give each pod's events to only one of several indexers. For more replicas, use events.mode=dial" -}}
+{{- end -}}
+{{- if .pods.eventsPort -}}
+{{- fail "pods.eventsPort is where indexers dial pods, and with events.mode=central they do not. Unset one of the two" -}}
+{{- end -}}
+{{- end -}}
+
+{{- if and .valkey.enabled .redis.url -}}
+{{- fail "Set valkey.enabled or redis.url, not both" -}}
+{{- end -}}
+{{- if and .secrets.redisPassword.name (not (or .valkey.enabled .redis.url)) -}}
+{{- fail "secrets.redisPassword needs valkey.enabled or redis.url" -}}
+{{- end -}}
+{{- if regexMatch "^[^/]*//[^/@]*:[^@]*@|[?&]password=" .redis.url -}}
+{{- fail "redis.url goes into a ConfigMap, so it must not hold a password. Use secrets.redisPassword" -}}
+{{- end -}}
+
+{{- if gt (int .router.autoscaling.minReplicas) (int .router.autoscaling.maxReplicas) -}}
+{{- fail "router.autoscaling.minReplicas is above maxReplicas" -}}
+{{- end -}}
+{{- if and (not .serviceAccount.create) (not .serviceAccount.name) -}}
+{{- fail "serviceAccount.create=false needs serviceAccount.name" -}}
+{{- end -}}
+
+{{- if .picker.inferencePool.enabled -}}
+{{- if not .picker.enabled -}}
+{{- fail "picker.inferencePool.enabled needs picker.enabled" -}}
+{{- else if .pods.selector.matchExpressions -}}
+{{- fail "An InferencePool selects by labels alone: use pods.selector.matchLabels without matchExpressions" -}}
+{{- else if $elsewhere -}}
+{{- fail "An InferencePool, its pods and its picker share a namespace: install the release in pods.namespace" -}}
+{{- end -}}
+{{- end -}}
+
+{{- if .serving.enabled -}}
+{{- if not .serving.model -}}
+{{- fail "serving.enabled needs serving.model" -}}
+{{- else if and (eq .serving.model "demo") (ne .serving.engine "worker") -}}
+{{- fail "serving.model=demo needs serving.engine=worker" -}}
+{{- else if $elsewhere -}}
+{{- fail "serving pods run in the release's namespace: unset pods.namespace" -}}
+{{- else if and (eq .serving.engine "worker") (gt (int .pods.ranks) 1) -}}
+{{- fail "serving.engine=worker has one rank: unset pods.ranks" -}}
+{{- else if and .secrets.curveKey.name (not .serving.sidecar.enabled) -}}
+{{- fail "secrets.curveKey needs serving.sidecar.enabled: engines cannot encrypt their events" -}}
+{{- end -}}
+{{- end -}}
+
+{{- end -}}

@@ -1,0 +1,10 @@
+{{- range $component := include "warmpod.servers" . | splitList " " }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "warmpod.metadata" (list $ $component) | nindent 2 }}
+data:
+  config.yaml: |
+    {{- include "warmpod.config" (list $ $component) | nindent 4 }}
+{{- end }}

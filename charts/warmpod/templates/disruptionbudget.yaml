@@ -1,0 +1,16 @@
+{{- range $component := list "router" "indexer" "serving" }}
+{{- $own := index $.Values $component }}
+{{- if and (or (eq $component "router") $own.enabled) $own.disruptionBudget.enabled }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  {{- include "warmpod.metadata" (list $ $component) | nindent 2 }}
+spec:
+  maxUnavailable: {{ $own.disruptionBudget.maxUnavailable }}
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "warmpod.selectorLabels" (list $ $component) | nindent 6 }}
+{{- end }}
+{{- end }}

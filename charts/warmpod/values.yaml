@@ -1,0 +1,227 @@
+# No image is published: build one from the Dockerfile, push it, and name it here.
+image:
+  repository: warmpod
+  # Default: the chart's appVersion. The image with torch has the tag <tag>-worker.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+# Replaces the prefix of every object's name.
+fullnameOverride: ""
+# Listen on IPv6. Set it where a pod's first address is IPv6.
+ipv6: false
+
+# The serving pods to route to. The annotations warmpod/port, warmpod/events-port, warmpod/replay-port and
+# warmpod/ranks override these numbers for one pod.
+pods:
+  # A label selector, with matchLabels and matchExpressions.
+  # Default: this release's own serving pods if it has any, else the label warmpod/serving: "true".
+  selector: {}
+  # Default: the release's.
+  namespace: ""
+  port: 8000
+  # Where engines bind their KV events and replay. 0 asks each engine.
+  eventsPort: 0
+  replayPort: 0
+  # Data-parallel ranks a pod. Rank r uses each event port + r.
+  ranks: 1
+
+events:
+  # dial: every indexer connects to every pod.
+  # central: pods connect to the Service <name>-events on port 5557. Needs indexer.replicas: 1.
+  mode: dial
+
+# Options for both routers and indexers, as in a warmpod config file. warmpod checks these keys when it starts.
+config:
+  log-format: json
+
+router:
+  replicas: 2
+  # Options for routers only, such as `policy: least-load`.
+  config: {}
+  # Seconds that requests in progress get to finish when a router stops.
+  drainSeconds: 120
+  # A router runs on one core.
+  resources:
+    requests: {cpu: 500m, memory: 512Mi}
+  autoscaling:
+    enabled: false
+    minReplicas: 2
+    maxReplicas: 8
+    # Of the CPU request.
+    targetCPUUtilizationPercentage: 80
+  # The inference port. The admin port has a Service of its own, which stays inside the cluster.
+  service:
+    type: ClusterIP
+    port: 8080
+    annotations: {}
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  # Default: prefer different nodes.
+  topologySpreadConstraints: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+indexer:
+  # If false, each router keeps an index of its own.
+  enabled: true
+  # Each replica holds the whole index.
+  replicas: 2
+  config: {}
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  topologySpreadConstraints: []
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+tokenizers:
+  # Served model name -> Hub name, or a folder under /tokenizers. Default: what the engine says it loaded.
+  models: {}
+  # A volume source, mounted read-only at /tokenizers, such as `persistentVolumeClaim: {claimName: models}`.
+  volume: {}
+  # A volume source for downloads. Default: an emptyDir.
+  cacheVolume: {}
+  # Never call the Hub.
+  offline: false
+
+# Existing Secrets. The chart creates none, and an empty name turns the feature off.
+secrets:
+  # A Hugging Face token, for gated tokenizers and models.
+  hubToken: {name: "", key: token}
+  # The keys that clients of the inference port must show, one a line.
+  apiKeys: {name: "", key: keys}
+  # The token of the admin, HTTP and gRPC ports.
+  adminToken: {name: "", key: token}
+  # The key that engines ask for.
+  engineApiKey: {name: "", key: key}
+  # Encrypts events between sidecars and indexers: any text of 16 characters or more.
+  curveKey: {name: "", key: key}
+  redisPassword: {name: "", key: password}
+  # With tls.crt, tls.key and ca.crt. Turns on TLS for every listener of routers and indexers.
+  tls: {name: ""}
+
+# An outside Redis or Valkey, for checkpoints and the routers' shared load: redis://HOST:PORT or rediss://HOST:PORT.
+redis:
+  url: ""
+
+# Or a Valkey of this release's own. It keeps nothing on disk, since losing it costs no request.
+valkey:
+  enabled: false
+  image: valkey/valkey:8.1-alpine
+  maxMemory: 768mb
+  resources:
+    requests: {cpu: 100m, memory: 1Gi}
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+
+# Routers also act as an Envoy gateway's endpoint picker, behind the Service <name>-picker on port 9002.
+picker:
+  enabled: false
+  # Needs the Gateway API Inference Extension's CRDs.
+  inferencePool:
+    enabled: false
+    failureMode: FailOpen
+
+# KV events carry prompt tokens. With this, only this release reaches serving pods on any port but pods.port.
+networkPolicy:
+  enabled: false
+  # Who else may reach pods.port, as NetworkPolicy peers. Default: anyone.
+  httpFrom: []
+
+monitoring:
+  # The first two need the Prometheus Operator's CRDs.
+  serviceMonitor:
+    enabled: false
+    interval: 30s
+    labels: {}
+  alerts:
+    enabled: false
+    labels: {}
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard:
+    enabled: false
+    labels: {grafana_dashboard: "1"}
+
+# Serving pods of this release's own, with their events wired up.
+serving:
+  enabled: false
+  # vllm, or worker for warmpod's own.
+  engine: vllm
+  # A Hub name or a folder. The worker's `demo` needs no model and no GPU.
+  model: ""
+  replicas: 2
+  # Default: vllm/vllm-openai:v0.33.0, or warmpod's.
+  image: ""
+  # More arguments for the engine.
+  args: []
+  gpus: 1
+  gpuResource: nvidia.com/gpu
+  resources:
+    requests: {cpu: "2", memory: 8Gi}
+  # How long the model may take to load.
+  startupSeconds: 1800
+  # A volume source for downloaded models. Default: an emptyDir.
+  cacheVolume: {}
+  sidecar:
+    enabled: true
+    resources:
+      requests: {cpu: 100m, memory: 128Mi}
+  # The unprivileged user of vLLM's image. warmpod's images run as any user.
+  podSecurityContext:
+    runAsNonRoot: true
+    runAsUser: 2000
+    runAsGroup: 0
+    fsGroup: 0
+    seccompProfile: {type: RuntimeDefault}
+  disruptionBudget:
+    enabled: true
+    maxUnavailable: 1
+  podLabels: {}
+  podAnnotations: {}
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  runtimeClassName: ""
+  extraEnv: []
+  extraVolumes: []
+  extraVolumeMounts: []
+
+serviceAccount:
+  create: true
+  name: ""
+  annotations: {}
+rbac:
+  create: true
+
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}
+securityContext:
+  allowPrivilegeEscalation: false
+  readOnlyRootFilesystem: true
+  capabilities: {drop: [ALL]}

@@ -1,0 +1,10 @@
+# For pods that llm-d set up to connect to one indexer, with the topic kv@<pod IP>@<model>.
+# Point their events at the Service <name>-events. Pods that bind their events need only the selector.
+pods:
+  selector:
+    matchLabels:
+      llm-d.ai/inference-serving: "true"
+events:
+  mode: central
+indexer:
+  replicas: 1
