@@ -49,16 +49,18 @@ class Publisher:
         *,
         rank: int = 0,
         kept_bytes: int = _KEPT_BYTES,
-        configure: Callable[[zmq.Socket[Any]], None] = lambda socket: None,
+        configure: Callable[[zmq.Socket[Any], bool], None] = lambda socket, binds: None,
         on_request: RequestHook | None = None,
+        on_upstream: Callable[[bytes], None] | None = None,
     ) -> None:
-        """`topic` yields to the one in `settings`. `configure` sees each socket before it binds or connects."""
+        """`topic` yields to the one in `settings`. `configure` sees a socket before each bind or connect."""
         self.topic = topic if settings.topic is None else settings.topic.encode()
         self.next_seq = 0
         self._settings = settings
         self._rank = rank
         self._configure = configure
         self._on_request = on_request
+        self._on_upstream = on_upstream
         self._kept: deque[Message] = deque()
         self._room = kept_bytes
         self._live: zmq.Socket[bytes] | None = None
@@ -70,8 +72,14 @@ class Publisher:
             context = zmq.Context()
             stack.push_async_callback(asyncio.to_thread, context.term)
             if settings.events or settings.events_to:
-                self._live = stack.enter_context(context.socket(zmq.PUB))
+                self._live = stack.enter_context(context.socket(zmq.XPUB if self._on_upstream else zmq.PUB))
                 self._prepare(self._live, _QUEUED_PER_SUBSCRIBER)
+                if self._on_upstream:
+                    self._live.xpub_verbose = True
+                    loop = asyncio.get_running_loop()
+                    loop.add_reader(self._live.fileno(), self._read_upstream)
+                    loop.call_soon(self._read_upstream)
+                    stack.callback(loop.remove_reader, self._live.fileno())
                 if settings.events:
                     self._attach(self._live, settings.events, "--events", bind=True)
                 for endpoint in settings.events_to:
@@ -106,6 +114,9 @@ class Publisher:
         if self._live is not None:
             self._live.send_multipart(frames, zmq.NOBLOCK)
 
+    def kept(self, start: int) -> list[Message]:
+        return [message for message in self._kept if message.seq >= start]
+
     def restart_at(self, seq: int) -> None:
         self._room += sum(len(message.payload) for message in self._kept)
         self._kept.clear()
@@ -115,17 +126,25 @@ class Publisher:
         socket.sndhwm, socket.linger, socket.maxmsgsize = min(queue, 2**31 - 1), _LINGER_MS, _LARGEST_REQUEST
         # Lets a connection to a peer that vanished be noticed, and made anew.
         socket.tcp_keepalive, socket.tcp_keepalive_idle, socket.tcp_keepalive_intvl = 1, 30, 10
-        self._configure(socket)
 
     def _attach(self, socket: zmq.Socket[Any], endpoint: Endpoint, flag: str, *, bind: bool) -> None:
         endpoint = endpoint.for_rank(self._rank)
         socket.ipv6 = ":" in endpoint.address.host
+        self._configure(socket, bind)
         try:
             (socket.bind if bind else socket.connect)(str(endpoint))
         except zmq.ZMQError as error:
             if bind:
                 raise cannot_listen(endpoint, flag, error.errno) from None
             raise UsageError(f"{flag} cannot connect to {endpoint}: {zmq.strerror(error.errno or 0)}") from None
+
+    def _read_upstream(self) -> None:
+        with contextlib.suppress(zmq.Again):
+            for _ in range(_REPLIES_PER_TURN):
+                if self._live is None or self._live.closed or self._on_upstream is None:
+                    return
+                self._on_upstream(self._live.recv(zmq.NOBLOCK))
+            asyncio.get_running_loop().call_soon(self._read_upstream)
 
     async def _serve_replay(self, router: zmq.asyncio.Socket) -> None:
         while True:
@@ -144,5 +163,5 @@ class Publisher:
             await asyncio.sleep(0)
 
     def _replay(self, identity: bytes, start: int) -> list[list[bytes]]:
-        replies = [framing.replay_frames(identity, message) for message in self._kept if message.seq >= start]
+        replies = [framing.replay_frames(identity, message) for message in self.kept(start)]
         return [*replies, framing.replay_end(identity)]

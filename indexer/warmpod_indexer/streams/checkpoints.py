@@ -1,0 +1,95 @@
+"""Checkpoints in Redis. Nothing waits for them, and nothing in them is trusted without proof."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
+from weakref import WeakKeyDictionary
+
+from prometheus_client import Counter
+
+from warmpod_indexer.streams.settings import StreamSettings
+from warmpod_indexer.streams.snapshot import VERSION, Snapshot, SnapshotError
+from warmpod_indexer.streams.stream import Stream
+from warmpod_proto import redis_client
+from warmpod_proto.logs import ThrottledLog
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
+
+log = ThrottledLog(__name__)
+
+_EXPIRY_SECONDS = 3600
+_REWRITE_SECONDS = 60.0
+"""An unchanged checkpoint is written again, in case Redis has lost or damaged it."""
+_LOADS_AT_ONCE = 8
+_PAUSE_AFTER_FAILURE_SECONDS = 1.0
+
+
+class Checkpoints:
+    def __init__(self, settings: StreamSettings, results: Counter) -> None:
+        self._settings = settings
+        self._results = results
+        self._redis: Redis = redis_client.connect(settings)
+        self._errors = redis_client.redis_errors()
+        self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
+        self._failed_at = -float("inf")
+        self._saved: WeakKeyDictionary[Stream, tuple[object, float]] = WeakKeyDictionary()
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+    async def load(self, stream: Stream) -> None:
+        async with self._loads:
+            if time.monotonic() - self._failed_at < _PAUSE_AFTER_FAILURE_SECONDS:
+                return
+            try:
+                data = await self._redis.get(self._key(stream))
+            except self._errors as error:
+                self._failed("read", error)
+                return
+            try:
+                if isinstance(data, bytes) and stream.restore(Snapshot.decode(data), time.monotonic()):
+                    self._results.labels("loaded").inc()
+            except SnapshotError as error:
+                self._results.labels("corrupt").inc()
+                log.warning("The checkpoint of %s in Redis is not used: %s", stream, error)
+
+    async def keep_saving(self, streams: Callable[[], Iterable[Stream]]) -> None:
+        while True:
+            await asyncio.sleep(self._settings.checkpoint_interval)
+            await self.save_all(streams())
+
+    async def save_all(self, streams: Iterable[Stream]) -> None:
+        try:
+            for stream in list(streams):
+                await self._save(stream)
+        except self._errors as error:
+            self._saved.clear()
+            self._failed("write", error)
+
+    async def _save(self, stream: Stream) -> None:
+        mirror, now = stream.mirror, time.monotonic()
+        version, saved_at = self._saved.get(stream, (None, now))
+        if not stream.worth_saving or (version == mirror.version and now - saved_at < _REWRITE_SECONDS):
+            return
+        key = self._key(stream)
+        # A replica that knows less leaves the checkpoint alone while one that is exact keeps it up.
+        claim = f"{key}:exact"
+        if not mirror.exact and (await self._redis.exists(claim) or not stream.worth_saving):
+            return
+        self._saved[stream] = mirror.version, now
+        async with self._redis.pipeline(transaction=False) as pipeline:
+            pipeline.set(key, mirror.snapshot().encode(), ex=_EXPIRY_SECONDS)
+            if mirror.exact:
+                pipeline.set(claim, b"", px=int(3000 * self._settings.checkpoint_interval) + 1)
+            await pipeline.execute()
+        self._results.labels("saved").inc()
+
+    def _key(self, stream: Stream) -> str:
+        return self._settings.redis_key("checkpoint", f"v{VERSION}", stream.mirror.cache.pod, stream.mirror.cache.rank)
+
+    def _failed(self, action: str, error: Exception) -> None:
+        self._failed_at = time.monotonic()
+        self._results.labels("failed").inc()
+        log.warning("Cannot %s checkpoints in Redis, and going on without: %s", action, error)

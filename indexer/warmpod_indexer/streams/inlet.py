@@ -1,0 +1,158 @@
+"""One socket on which events arrive: dialled to a pod, or bound for many."""
+
+import asyncio
+import contextlib
+import itertools
+from collections.abc import Callable
+from typing import Protocol
+
+import zmq
+from zmq.utils.monitor import parse_monitor_message
+
+from warmpod_indexer.streams.roster import Refusal
+from warmpod_indexer.streams.sockets import Reader, Sockets
+from warmpod_proto.addresses import Endpoint
+from warmpod_proto.framing import Message
+from warmpod_proto.http import cannot_listen
+from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.stamps import snapshot_request
+
+log = ThrottledLog(__name__)
+
+_NOBLOCK, _SRCFD = int(zmq.NOBLOCK), int(zmq.SRCFD)
+_SUBSCRIBE_TO_ALL = b"\x01"
+_REDIAL_SECONDS = 1.0
+_GATHER_SECONDS = 0.005
+_LEFTOVERS_PER_PEER = 256
+_monitor_numbers = itertools.count()
+
+
+class Listener(Protocol):
+    """A connection is a number that tells apart the peers of a bound socket."""
+
+    def on_message(self, message: Message, connection: int) -> None: ...
+    def on_connect(self) -> None: ...
+    def on_disconnect(self, connection: int) -> None: ...
+
+
+class Inlet:
+    def __init__(
+        self,
+        sockets: Sockets,
+        endpoint: Endpoint,
+        listener: Listener,
+        refuse: Callable[[Refusal], None],
+        *,
+        binds: bool,
+    ) -> None:
+        self._loop = sockets.loop
+        self._endpoint = endpoint
+        self._listener = listener
+        self._refuse = refuse
+        self._binds = binds
+        self._peers = 0
+        self._closed_connections: set[int] = set()
+        self._leftovers = 0
+        self._wanted_snapshots: list[bytes] = []
+        self._redial: asyncio.TimerHandle | None = None
+        with contextlib.ExitStack() as undo:
+            # An XSUB can also send, which is how a sidecar that only connects is asked for a snapshot.
+            self._socket = undo.enter_context(sockets.open(zmq.XSUB, endpoint.address.host, binds))
+            self._monitor = undo.enter_context(sockets.context.socket(zmq.PAIR))
+            self._monitor.linger = self._monitor.rcvhwm = 0  # A full monitor would block ZMQ's I/O thread.
+            address = f"inproc://monitor-{next(_monitor_numbers)}"
+            arrival = zmq.EVENT_ACCEPTED if binds else zmq.EVENT_HANDSHAKE_SUCCEEDED
+            self._socket.monitor(address, arrival | zmq.EVENT_DISCONNECTED)
+            undo.callback(self._socket.disable_monitor)
+            self._monitor.connect(address)
+            self._socket.send(_SUBSCRIBE_TO_ALL)
+            self._attach()
+            undo.pop_all()
+        self._receive = self._socket.recv
+        self._messages = Reader(sockets, self._socket, self._read_message)
+        self._changes = Reader(sockets, self._monitor, self._read_change)
+
+    def close(self) -> None:
+        if self._redial:
+            self._redial.cancel()
+        self._wanted_snapshots.clear()
+        self._socket.disable_monitor()
+        self._changes.close()
+        self._messages.close()
+
+    def ask_for_snapshot(self, topic: bytes) -> None:
+        """Requests are gathered, since a bound socket sends each to all of its peers."""
+        if not self._wanted_snapshots:
+            self._loop.call_later(_GATHER_SECONDS, self._send_requests)
+        self._wanted_snapshots.append(topic)
+
+    def _send_requests(self) -> None:
+        if self._wanted_snapshots:
+            self._socket.send(snapshot_request(self._wanted_snapshots), _NOBLOCK)
+            self._wanted_snapshots.clear()
+            self._messages.wake()
+
+    def _attach(self) -> None:
+        if not self._binds:
+            self._socket.connect(str(self._endpoint))
+            return
+        try:
+            self._socket.bind(str(self._endpoint).replace("//localhost:", "//127.0.0.1:"))
+        except zmq.ZMQError as error:
+            raise cannot_listen(self._endpoint, "--events", error.errno) from None
+
+    def _read_message(self) -> None:
+        receive = self._receive
+        try:
+            topic = receive(_NOBLOCK, False)
+        except zmq.Again:
+            self._closed_connections.clear()
+            raise
+        seq = receive(_NOBLOCK, False) if topic.more else topic
+        payload = receive(_NOBLOCK, False) if seq.more else seq
+        if payload is seq or payload.more or len(seq) != 8:
+            while payload.more:
+                payload = receive(_NOBLOCK, False)
+            self._refuse(Refusal.FRAMING)
+            log.warning("Ignored a message on %s: %s", self._endpoint, Refusal.FRAMING.value)
+            return
+        connection = topic.get(_SRCFD)
+        if self._closed_connections and self._is_leftover(connection):
+            return
+        self._listener.on_message(Message(topic.bytes, int.from_bytes(seq.bytes), payload.bytes), connection)
+
+    def _is_leftover(self, connection: int) -> bool:
+        """What a closed connection had queued must not pass for news. Its number may soon be another's."""
+        self._leftovers -= 1
+        if self._leftovers < 0:
+            self._closed_connections.clear()
+        return connection in self._closed_connections
+
+    def _read_change(self) -> None:
+        change = parse_monitor_message(self._monitor.recv_multipart(_NOBLOCK))
+        if change["event"] != zmq.EVENT_DISCONNECTED:
+            self._peers += 1
+            self._listener.on_connect()
+            return
+        if not self._binds:
+            if self._redial:
+                self._redial.cancel()
+            self._redial = self._loop.call_later(_REDIAL_SECONDS, self._dial_again)
+            if not self._peers:
+                log.warning(
+                    "%s broke off the handshake: is it a ZMQ event port, with the same CURVE key?", self._endpoint
+                )
+                return
+        self._peers -= 1
+        self._closed_connections.add(change["value"])
+        self._leftovers = _LEFTOVERS_PER_PEER * (self._peers + 1)
+        self._messages.wake()
+        self._listener.on_disconnect(change["value"])
+
+    def _dial_again(self) -> None:
+        """ZMQ gives up for good after a protocol error, such as a message above the limit."""
+        if not self._peers:
+            with contextlib.suppress(zmq.ZMQError):
+                self._socket.disconnect(str(self._endpoint))
+            self._attach()
+            self._messages.wake()

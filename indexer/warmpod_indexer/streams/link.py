@@ -1,0 +1,185 @@
+"""Joins one publisher's stream to its sockets, and carries out the fetches that it asks for."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+
+import zmq
+
+from warmpod_indexer.index import Index
+from warmpod_indexer.pods import ServedModels
+from warmpod_indexer.streams.inlet import Inlet
+from warmpod_indexer.streams.mirror import Fetch
+from warmpod_indexer.streams.roster import Refusal
+from warmpod_indexer.streams.sockets import Reader, Sockets
+from warmpod_indexer.streams.stream import Stream
+from warmpod_proto import framing
+from warmpod_proto.addresses import Endpoint
+from warmpod_proto.framing import FramingError, Message
+from warmpod_proto.logs import ThrottledLog
+
+log = ThrottledLog(__name__)
+
+SILENT_FETCH_SECONDS = 1.5
+_FETCHES_AT_ONCE = 256
+
+
+class Fetches:
+    """Bounds the fetches under way, and with them sockets and memory."""
+
+    def __init__(self, sockets: Sockets) -> None:
+        self.sockets = sockets
+        self._running: set[Link] = set()
+        self._waiting: dict[Link, None] = {}
+
+    def enter(self, link: "Link") -> None:
+        if len(self._running) < _FETCHES_AT_ONCE:
+            self._running.add(link)
+            link.begin_fetch()
+        else:
+            self._waiting[link] = None
+
+    def leave(self, link: "Link") -> None:
+        self._waiting.pop(link, None)
+        self._running.discard(link)
+        if self._waiting and len(self._running) < _FETCHES_AT_ONCE:
+            following = next(iter(self._waiting))
+            del self._waiting[following]
+            self.enter(following)
+
+
+class Link:
+    def __init__(
+        self,
+        stream: Stream,
+        fetches: Fetches,
+        replay: Endpoint | None,
+        on_change: Callable[[], None] | None = None,
+    ) -> None:
+        """`on_change` follows whatever the stream did."""
+        self.stream = stream
+        self.inlet: Inlet | None = None
+        self.connection: int | None = None
+        self._dialled = self._connected = self._closed = False
+        self._fetches = fetches
+        self._replay = replay
+        self._on_change = on_change
+        self._fetch: Fetch | None = None
+        self._replies: Reader | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def caught_up(self) -> bool:
+        return not self.stream.mirror.hidden and (self._connected or not self._dialled)
+
+    def dial(self, events: Endpoint, refuse: Callable[[Refusal], None]) -> None:
+        self.inlet, self._dialled = Inlet(self._fetches.sockets, events, self, refuse, binds=False), True
+
+    def close(self) -> None:
+        self._closed = True
+        self._end_fetch()
+        if self.inlet and self._dialled:
+            self.inlet.close()
+
+    def tick(self, probe_interval: float) -> None:
+        if not self._closed:
+            self.stream.tick(time.monotonic(), probe_interval)
+            self.follow_up()
+
+    def on_message(self, message: Message, connection: int) -> None:
+        stream = self.stream
+        if connection != self.connection:
+            if self.connection is not None:
+                stream.disconnected(time.monotonic())
+            self.connection = connection
+        stream.receive(message, time.monotonic())
+        if stream.fetch is not self._fetch or self._on_change:
+            self.follow_up()
+
+    def on_connect(self) -> None:
+        self._connected = True
+        self.stream.connected()
+        self.follow_up()
+
+    def on_disconnect(self, connection: int) -> None:
+        log.warning("Lost the events of %s: it stopped, or sent a message above --max-event-bytes", self.stream)
+        self.connection, self._connected = None, False
+        self.stream.disconnected(time.monotonic())
+        self.follow_up()
+
+    def follow_up(self) -> None:
+        """Due after every call of the stream."""
+        if self.stream.fetch is not self._fetch:
+            self._end_fetch()
+            self._fetch = self.stream.fetch
+            if self._fetch is not None:
+                self._fetches.enter(self)
+        if self._on_change:
+            self._on_change()
+
+    def _end_fetch(self) -> None:
+        if self._replies:
+            self._replies.close()
+        if self._timer:
+            self._timer.cancel()
+        self._fetch = self._replies = self._timer = None
+        self._fetches.leave(self)
+
+    def begin_fetch(self) -> None:
+        assert self._fetch is not None
+        self._watch(self._fetch)
+        if self._fetch.start is None:
+            if self.inlet:
+                self.inlet.ask_for_snapshot(self.stream.topic)
+            return
+        try:
+            self._ask_replay(self._fetch, self._fetch.start)
+        except zmq.ZMQError as error:
+            log.warning("Cannot ask %s for a replay: %s", self._replay, error)
+
+    def _ask_replay(self, fetch: Fetch, start: int) -> None:
+        # A socket of its own keeps late replies to an earlier request out.
+        assert self._replay is not None
+        sockets = self._fetches.sockets
+        socket = sockets.open(zmq.DEALER, self._replay.address.host, binds=False)
+        self._replies = Reader(sockets, socket, lambda: self._read_reply(fetch, socket))
+        socket.connect(str(self._replay))
+        socket.send_multipart(framing.replay_request(start), zmq.NOBLOCK)
+
+    def _read_reply(self, fetch: Fetch, socket: zmq.Socket[bytes]) -> None:
+        frames = socket.recv_multipart(zmq.NOBLOCK)
+        fetch.progress += 1
+        try:
+            message = framing.parse_replay(frames)
+        except FramingError as error:
+            log.warning("The replay of %s cannot be read: %s", self.stream, error)
+            self.stream.on_end(time.monotonic(), complete=False)
+        else:
+            if message is None:
+                self.stream.on_end(time.monotonic(), complete=True)
+            else:
+                self.stream.on_reply(message, time.monotonic())
+        self.follow_up()
+
+    def _watch(self, fetch: Fetch) -> None:
+        loop = self._fetches.sockets.loop
+        self._timer = loop.call_later(SILENT_FETCH_SECONDS, self._check, fetch, fetch.progress)
+
+    def _check(self, fetch: Fetch, progress: int) -> None:
+        if fetch.progress > progress or (self._replies and self._replies.queued):
+            self._watch(fetch)
+            return
+        if fetch.start is not None:
+            log.warning("%s gets no answer from its replay socket, %s", self.stream, self._replay)
+        self.stream.on_end(time.monotonic(), complete=False)
+        self.follow_up()
+
+
+def set_models(index: Index, pod: str, models: ServedModels, links: Iterable[Link]) -> None:
+    """A new base model costs a cache its blocks. Those that the new engine has announced are fetched again."""
+    holding = [link for link in links if link.stream.mirror.cache.blocks]
+    index.set_models(pod, models)
+    for link in holding:
+        if not link.stream.mirror.cache.blocks:
+            link.stream.start_over(time.monotonic())
+            link.follow_up()

@@ -1,0 +1,159 @@
+"""One publisher's stream, whether an engine or a sidecar sends it. No I/O: it takes messages and clock readings."""
+
+from warmpod_indexer.index import PodCache
+from warmpod_indexer.prompt import Prompt, TokenIds
+from warmpod_indexer.scores import PodState
+from warmpod_indexer.streams.engine_follower import EngineFollower
+from warmpod_indexer.streams.healing import RoutedPrompts
+from warmpod_indexer.streams.mirror import Fetch, Incident, Mirror, Tally
+from warmpod_indexer.streams.sidecar_follower import SidecarFollower
+from warmpod_indexer.streams.snapshot import Snapshot
+from warmpod_proto.framing import Message, parse_topic
+from warmpod_proto.stamps import Stamp, read_stamp
+
+_MISSES_TO_LOSE_EXACT = 3
+
+
+class Stream:
+    """After each call, `fetch` is the one request whose replies are awaited. Any earlier one is to be abandoned."""
+
+    def __init__(
+        self, cache: PodCache, tally: Tally, now: float, *, has_replay: bool, routed: RoutedPrompts | None = None
+    ) -> None:
+        self.mirror = Mirror(cache, tally)
+        self.topic = b""
+        self._has_replay = has_replay
+        self._routed = routed
+        self._misses = 0
+        self._follower: EngineFollower | SidecarFollower = EngineFollower(self.mirror, has_replay, now)
+        if routed is not None:
+            self.mirror.find_prefix = self._find_prefix
+
+    def __str__(self) -> str:
+        return str(self.mirror)
+
+    @property
+    def fetch(self) -> Fetch | None:
+        return self._follower.fetch
+
+    @property
+    def worth_saving(self) -> bool:
+        return self.mirror.last is not None and not self.mirror.hidden
+
+    def receive(self, message: Message, now: float) -> None:
+        if message.topic != self.topic:
+            self._read_topic(message.topic)
+        follower = self._follower
+        if (stamp := read_stamp(message.payload)) is not None:
+            self._receive_stamped(message, stamp, now)
+            return
+        if not isinstance(follower, EngineFollower):
+            follower = self._follow_engine_afresh(now)
+        follower.receive(message, now)
+
+    def on_reply(self, message: Message, now: float) -> None:
+        if message.topic and not self.topic:
+            self._read_topic(message.topic)
+        if (stamp := read_stamp(message.payload)) is not None:
+            self._receive_stamped(message, stamp, now)
+        elif isinstance(self._follower, EngineFollower):
+            self._follower.on_reply(message, now)
+
+    def on_end(self, now: float, complete: bool) -> None:
+        self._follower.on_end(now, complete)
+
+    def tick(self, now: float, probe_interval: float) -> None:
+        self._follower.tick(now, probe_interval)
+
+    def connected(self) -> None:
+        self.mirror.heard = True
+        self.mirror.show(self.mirror.hidden)
+
+    def disconnected(self, now: float) -> None:
+        self.mirror.count(Incident.DISCONNECT)
+        self._follower.disconnected(now)
+
+    def suspect(self, now: float, started_at: float | None = None) -> None:
+        """The pod failed a health check, or its process is one that started at `started_at`, on its own clock."""
+        if started_at is None or not self.mirror.first_timestamp >= started_at:
+            self._follower.suspect(now)
+
+    def start_over(self, now: float) -> None:
+        """The cache has let go of blocks that the engine may still hold."""
+        if isinstance(self._follower, EngineFollower):
+            self._follow_engine_afresh(now)
+        else:
+            self.mirror.drop()
+            self._follower.suspect(now)
+
+    def restore(self, checkpoint: Snapshot, now: float) -> bool:
+        """Loads the blocks, hidden until they are proven, unless that is hopeless or the stream knows better."""
+        mirror = self.mirror
+        if checkpoint.last is None or isinstance(self._follower, SidecarFollower):
+            return False
+        if checkpoint.epoch is not None:
+            if mirror.last is not None:
+                return False
+            mirror.load(checkpoint)
+            self._follower = SidecarFollower(mirror, self._has_replay, now)
+            return True
+        if not self._has_replay or (mirror.last is not None and (mirror.exact or not checkpoint.exact)):
+            return False
+        mirror.load(checkpoint)
+        self._follower.suspect(now)
+        return True
+
+    def hand_over(self) -> Snapshot | None:
+        return self.mirror.snapshot() if self.worth_saving else None
+
+    def take_over(self, topic: bytes, blocks: Snapshot | None, now: float) -> None:
+        """Goes on where the same publisher stood, under the name by which it was first known."""
+        if blocks is not None:
+            self._read_topic(topic)
+            self.mirror.load(blocks)
+            self.mirror.show(hidden=False)
+            follower = EngineFollower if blocks.epoch is None else SidecarFollower
+            self._follower = follower(self.mirror, self._has_replay, now)
+
+    def note_routed(self, prompt: Prompt, now: float) -> None:
+        if self._routed is not None and self.mirror.cache.state is not PodState.EXACT and not prompt.estimated:
+            self._routed.add(self, prompt, now)
+
+    def note_outcome(self, predicted: int, reported: int) -> None:
+        """Only a hit that was promised and missed counts: requests at the same time make unforeseen hits."""
+        mirror = self.mirror
+        if not predicted:
+            return
+        self._misses = (
+            min(self._misses + 1, _MISSES_TO_LOSE_EXACT) if reported < predicted else max(self._misses - 1, 0)
+        )
+        if self._misses == (0 if mirror.mispredicts else _MISSES_TO_LOSE_EXACT):
+            mirror.mispredicts = not mirror.mispredicts
+            if mirror.mispredicts:
+                mirror.count(Incident.MISPREDICTED)
+            mirror.show(mirror.hidden)
+
+    def _read_topic(self, topic: bytes) -> None:
+        self.topic, names = topic, self.mirror.cache.names
+        if (named := parse_topic(topic)) and (names.served is None or names.model is not None):
+            self.mirror.cache.model = named[1]
+
+    def _receive_stamped(self, message: Message, stamp: Stamp, now: float) -> None:
+        if not isinstance(self._follower, SidecarFollower):
+            self._follower = SidecarFollower(self.mirror, self._has_replay, now)
+        self._follower.receive(message, stamp, now)
+
+    def _follow_engine_afresh(self, now: float) -> EngineFollower:
+        self.mirror.drop()
+        self.mirror.source_exact = True
+        self.mirror.show(hidden=False)
+        self._follower = follower = EngineFollower(self.mirror, self._has_replay, now)
+        return follower
+
+    def _find_prefix(self, tokens: TokenIds, block_size: int, adapter: str | None) -> tuple[Prompt, int] | None:
+        assert self._routed is not None
+        resolve = self.mirror.cache.names.resolve
+        found = self._routed.find(self, tokens, block_size, lambda model: resolve(model) == (True, adapter))
+        if found:
+            self.mirror.count(Incident.ADOPTED)
+        return found
