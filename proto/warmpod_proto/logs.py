@@ -13,11 +13,12 @@ class ThrottledLog:
         # Templates are literals in the source, which bounds this table.
         self._last: dict[str, tuple[float, int]] = {}
 
-    def warning(self, template: str, *args: object) -> None:
+    def warning(self, template: str, *args: object, **extra: object) -> None:
+        """`extra` becomes fields of the line, such as `request_id`."""
         now = time.monotonic()
         logged_at, held_back = self._last.get(template, (-float("inf"), 0))
         if now - logged_at < self._interval:
             self._last[template] = (logged_at, held_back + 1)
             return
         self._last[template] = (now, 0)
-        self._logger.warning(template + (f" (and {held_back} more like it)" if held_back else ""), *args)
+        self._logger.warning(template + (f" (and {held_back} more like it)" if held_back else ""), *args, extra=extra)
