@@ -1,6 +1,7 @@
 """All that the two clients share: the server, the question, and what answers mean."""
 
 import http.client
+import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -89,8 +90,9 @@ class Query:
             raise ValueError("give either prompt or messages")
         if isinstance(pods, str):
             raise TypeError("pods takes a list of pod ids, not one string")
-        self._prompt = prompt if prompt is None or isinstance(prompt, str) else list(map(int, prompt))
-        self._pods, self._has_fields = list(pods or ()), bool(fields)
+        self._prompt = prompt if prompt is None or isinstance(prompt, str) else list(map(operator.index, prompt))
+        # Over gRPC an empty list of ids is valid, and this way it gets the same refusal as over HTTP.
+        self._pods, self._needs_body = list(pods or ()), bool(fields) or not self._prompt
         content = {"prompt": self._prompt} if messages is None else {"messages": messages}
         self._body = {**fields, "model": model, **content} | ({"cache_salt": cache_salt} if cache_salt else {})
 
@@ -99,7 +101,7 @@ class Query:
 
     def grpc(self) -> pb.ScoreRequest:
         prompt = pb.Prompt(model=self._body["model"], cache_salt=self._body.get("cache_salt", ""))
-        if self._prompt is None or self._has_fields:
+        if self._prompt is None or self._needs_body:
             prompt.body = msgspec.json.encode(self._body).decode()
         elif isinstance(self._prompt, str):
             prompt.text = self._prompt

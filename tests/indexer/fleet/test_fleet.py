@@ -1,0 +1,259 @@
+"""The fleet against small HTTP engines that misbehave on demand."""
+
+import asyncio
+import time
+from collections import Counter
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+import pytest
+from aiohttp import web
+from prometheus_client import CollectorRegistry
+
+from tests.support.processes import free_address
+from tests.support.scripted_pods import eventually
+from warmpod_indexer.fleet import fleet as fleet_module
+from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Change
+from warmpod_indexer.fleet.settings import FleetSettings
+from warmpod_indexer.pods import PodSpec
+from warmpod_proto.addresses import Address
+from warmpod_proto.errors import UsageError
+from warmpod_proto.http import listening
+
+QUICK = {"health_interval": 0.05, "models_interval": 0.05, "metrics_interval": 0.05, "health_timeout": 20}
+
+
+class Engine:
+    def __init__(self, model="base"):
+        self.spec = PodSpec(Address.parse(free_address()))
+        self.id = self.spec.id
+        self.model, self.adapters = model, []
+        self.started_at, self.running = 100.0, 0
+        self.overrides = {}
+        """By path: a status, a JSON body, or "hang"."""
+        self.calls = Counter()
+        self.key = None
+        self._stack = AsyncExitStack()
+
+    async def start(self):
+        app = web.Application()
+        app.router.add_get("/{path:.*}", self._answer)
+        await self._stack.enter_async_context(listening(app, self.spec.address, "--listen", drain_seconds=0.01))
+        return self
+
+    async def stop(self):
+        await self._stack.aclose()
+
+    async def _answer(self, request):
+        self.calls[request.path] += 1
+        override = self.overrides.get(request.path)
+        if override == "hang":
+            await asyncio.Event().wait()
+        if override is not None:
+            return web.Response(status=override) if isinstance(override, int) else web.json_response(override)
+        if request.path == "/v1/models":
+            if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
+                return web.Response(status=401)
+            adapters = [{"id": name, "parent": self.model} for name in self.adapters]
+            return web.json_response({"data": [{"id": self.model}, *adapters]})
+        if request.path == "/metrics":
+            page = f"process_start_time_seconds {self.started_at}\nvllm:num_requests_running {self.running}\n"
+            return web.Response(text=page)
+        return web.Response(status=200 if request.path == "/health" else 404)
+
+
+class Rig:
+    def __init__(self, stack):
+        self._stack = stack
+        self.registry, self.changes = CollectorRegistry(), []
+
+    async def engine(self, model="base", start=True):
+        engine = Engine(model)
+        self._stack.push_async_callback(engine.stop)
+        return await engine.start() if start else engine
+
+    async def fleet(self, *engines, **options):
+        fleet = Fleet(FleetSettings(pod=tuple(engine.spec for engine in engines), **QUICK | options), self.registry)
+        fleet.subscribe(lambda pod, change: change is Change.LOAD or self.changes.append(change))
+        await self._stack.enter_async_context(fleet)
+        await fleet.settled()
+        return fleet
+
+
+@pytest.fixture
+async def rig():
+    async with AsyncExitStack() as stack:
+        yield Rig(stack)
+
+
+def ids(pods):
+    return [pod.id for pod in pods]
+
+
+async def test_requests_go_only_to_pods_that_serve_the_model(rig):
+    one, other = await rig.engine("a"), await rig.engine("b")
+    one.adapters, one.running = ["sql"], 4
+    fleet = await rig.fleet(one, other)
+    assert fleet.ready()
+    assert [ids(fleet.serving(name)) for name in ("a", "sql", "b", "c", "")] == [[one.id], [one.id], [other.id], [], []]
+    assert ids(fleet.serving(None)) == [one.id, other.id]
+    assert fleet.serving("a") is fleet.serving("a")
+    assert fleet.pods[one.id].load[0].running == 4
+
+    one.adapters = []
+    await eventually(lambda: not fleet.knows("sql"))
+    assert fleet.serving("sql") == ()
+
+
+async def test_a_dead_pod_is_ejected_once_and_returns_with_its_new_model(rig):
+    engine = await rig.engine()
+    fleet = await rig.fleet(engine, models_interval=1000)
+    pod = fleet.pods[engine.id]
+    await engine.stop()
+    await eventually(lambda: not pod.healthy)
+    assert fleet.serving("base") == () and fleet.knows("base")
+    assert "cannot connect" in pod.problem and not pod.unresponsive
+    assert rig.registry.get_sample_value("warmpod_pod_healthy", {"pod": engine.id}) == 0
+
+    engine.model = "other"
+    await engine.start()
+    await eventually(lambda: pod.healthy)
+    assert ids(fleet.serving("other")) == [engine.id] and pod.problem is None
+    assert rig.changes[3:] == [Change.SUSPECT, Change.EJECTED, Change.MODELS, Change.HEALTHY]
+    assert rig.registry.get_sample_value("warmpod_pod_ejections_total") == 1
+
+
+async def test_a_frozen_pod_is_told_from_a_draining_one(rig):
+    frozen, draining = await rig.engine(), await rig.engine()
+    fleet = await rig.fleet(frozen, draining, health_timeout=0.5)
+    frozen.overrides["/health"], draining.overrides["/health"] = "hang", 503
+    await eventually(lambda: fleet.pods[frozen.id].unresponsive)
+    await eventually(lambda: fleet.pods[draining.id].problem == "/health answered 503")
+    assert not fleet.pods[draining.id].unresponsive and fleet.serving(None) == ()
+    frozen.overrides.clear()
+    await eventually(lambda: fleet.pods[frozen.id].healthy)
+    assert not fleet.pods[frozen.id].unresponsive
+
+
+async def test_a_pause_of_this_process_is_not_held_against_a_pod(rig):
+    engine = await rig.engine()
+    await rig.fleet(engine, health_timeout=1.0)
+    rig.changes.clear()
+    engine.overrides["/health"], asked = "hang", engine.calls["/health"]
+    await eventually(lambda: engine.calls["/health"] > asked)
+    engine.overrides.clear()
+    time.sleep(2.1)  # The fault under test: the whole event loop stands still.
+    await eventually(lambda: engine.calls["/health"] > asked + 2)
+    assert rig.changes == []
+
+
+async def test_a_pod_that_never_answered_is_not_suspected(rig):
+    engine = await rig.engine(start=False)
+    fleet = await rig.fleet(engine)
+    assert not fleet.ready() and not fleet.pods[engine.id].healthy
+    await engine.start()
+    await eventually(fleet.ready)
+    assert rig.changes == [Change.ADDED, Change.MODELS, Change.HEALTHY]
+
+
+async def test_a_restart_between_two_checks_shows_in_the_start_time(rig):
+    engine = await rig.engine()
+    fleet = await rig.fleet(engine)
+    engine.started_at = 200.0
+    await eventually(lambda: Change.RESTARTED in rig.changes)
+    assert fleet.pods[engine.id].started_at == 200.0 and fleet.pods[engine.id].healthy
+
+
+async def test_a_refused_request_ejects_at_once_and_the_next_check_mends_it(rig):
+    engine = await rig.engine()
+    fleet = await rig.fleet(engine, health_interval=1000)
+    fleet.report_failure(engine.id, down=True)
+    assert fleet.serving("base") == ()
+    await eventually(lambda: fleet.serving("base"))
+
+
+async def test_an_engine_with_only_a_model_list_is_served(rig):
+    engine = await rig.engine()
+    engine.overrides = {"/health": 404, "/metrics": 404}
+    fleet = await rig.fleet(engine)
+    await eventually(lambda: engine.calls["/v1/models"] > 6)
+    assert ids(fleet.serving("base")) == [engine.id] and fleet.pods[engine.id].load == {}
+    assert engine.calls["/health"] == engine.calls["/metrics"] == engine.calls["/kv_event_sources"] == 1
+
+
+async def test_a_missing_engine_key_is_named(rig):
+    engine = await rig.engine()
+    engine.key = "secret"
+    assert "--engine-api-key-file" in (await rig.fleet(engine)).pods[engine.id].problem
+
+
+async def test_the_engine_key_is_sent(rig, tmp_path):
+    engine = await rig.engine()
+    engine.key = "secret"
+    (tmp_path / "key").write_text("secret\n")
+    assert (await rig.fleet(engine, engine_api_key_file=tmp_path / "key")).knows("base")
+
+
+async def test_one_bad_model_list_keeps_the_last_good_one(rig):
+    engine = await rig.engine()
+    fleet = await rig.fleet(engine)
+    engine.overrides["/v1/models"], asked = 500, engine.calls["/v1/models"]
+    await eventually(lambda: engine.calls["/v1/models"] > asked + 2)
+    assert ids(fleet.serving("base")) == [engine.id]
+
+
+async def test_many_callers_share_one_refresh(rig):
+    engine = await rig.engine()
+    fleet = await rig.fleet(engine, models_interval=1000)
+    for round_number, name in enumerate(("first", "second")):
+        engine.adapters.append(name)
+        await asyncio.gather(*(fleet.refresh_models() for _ in range(100)))
+        await eventually(lambda name=name: fleet.knows(name))
+        assert engine.calls["/v1/models"] == round_number + 2
+
+
+async def test_event_ports_come_from_the_engine_unless_they_are_given(rig):
+    asked, told = await rig.engine(), await rig.engine()
+    asked.overrides = told.overrides = {"/kv_event_sources": {0: {"endpoint": "tcp://*:5557"}}}
+    told.spec = PodSpec.parse(f"{told.spec.url},events=tcp://127.0.0.1:6000")
+    fleet = await rig.fleet(asked, told)
+    assert [str(pod.spec.events) for pod in fleet.pods.values()] == ["tcp://127.0.0.1:5557", "tcp://127.0.0.1:6000"]
+    assert rig.changes.count(Change.SOURCES) == 1
+
+
+async def test_discovered_pods_come_and_go(rig, monkeypatch):
+    reports = []
+
+    def discover(_, on_change):
+        reports.append(on_change)
+        return asyncio.Event().wait()
+
+    monkeypatch.setattr(fleet_module, "discover", discover)
+    configured, found = await rig.engine("a"), await rig.engine("b")
+    fleet = await rig.fleet(configured)
+    kept = fleet.pods[configured.id]
+    reports[0]("kubernetes", [found.spec, replace(configured.spec, instance="uid")])
+    await eventually(lambda: fleet.serving("b"))
+    first = fleet.pods[found.id]
+
+    reports[0]("kubernetes", [replace(found.spec, instance="a new pod at the same address")])
+    assert fleet.pods[found.id] is not first and not first.healthy and fleet.serving("b") == ()
+    reports[0]("kubernetes", [])
+    assert list(fleet.pods.values()) == [kept] and not fleet.knows("b")
+    assert rig.registry.get_sample_value("warmpod_pod_healthy", {"pod": found.id}) is None
+
+
+async def test_a_late_listener_hears_the_present_and_a_faulty_one_harms_no_other(rig):
+    engine = await rig.engine()
+    fleet, heard = await rig.fleet(engine), []
+    fleet.subscribe(lambda pod, change: 1 / (change is not Change.EJECTED))
+    fleet.subscribe(lambda pod, change: heard.append(change))
+    fleet.report_failure(engine.id, down=True)
+    assert heard == [Change.ADDED, Change.MODELS, Change.LOAD, Change.HEALTHY, Change.SUSPECT, Change.EJECTED]
+
+
+def test_one_pod_with_two_sets_of_options_is_refused():
+    pods = tuple(map(PodSpec.parse, ("http://a:1", "http://a:1,ranks=2")))
+    with pytest.raises(UsageError, match="a:1 more than once"):
+        FleetSettings(pod=pods)
