@@ -108,7 +108,7 @@ def _parts(content: object) -> list[Message]:
 
 
 def _joined(parts: list[Message]) -> str:
-    return "\n".join(part["text"] for part in parts)
+    return "\n".join(part["text"] for part in parts if part["text"])
 
 
 def _without_billing_header(parts: list[Message]) -> list[Message]:
@@ -142,7 +142,11 @@ def _tool_call(call: object) -> Message:
             arguments = json.loads(arguments)  # The engine's own parser, which takes NaN and any size of number.
         except (ValueError, RecursionError):
             arguments = None
-    return call | {"function": function | {"arguments": arguments if isinstance(arguments, dict) else {}}}
+    parsed = {"arguments": arguments if isinstance(arguments, dict) else {}}
+    if "id" in call and "type" in call and "name" in function and isinstance(function.get("arguments"), str):
+        # A call with all that OpenAI requires comes out of vLLM's validation in the order of OpenAI's types.
+        call, function = dict.fromkeys(("id", "function", "type")) | call, parsed | function
+    return call | {"function": function | parsed}
 
 
 def _tools(tools: object) -> list[Message] | None:

@@ -51,7 +51,7 @@ def _decoded(decoder: Callable[[bytes], Any], text: bytes, max_depth: int) -> An
     except RecursionError:
         raise _too_deep(max_depth) from None
     except UnicodeDecodeError:
-        raise ApiError(400, "The body is not UTF-8.", code="invalid_json") from None
+        raise ApiError(400, "The body is not valid JSON. It is not UTF-8.", code="invalid_json") from None
     except msgspec.DecodeError as error:
         if str(error).startswith("Expected `object`"):
             raise not_an_object() from None

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from warmpod_indexer.tokens.demo import DEMO_MODEL, demo_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
+from warmpod_indexer.tokens.rebuilding import as_engines_load_it
 from warmpod_indexer.tokens.template import ChatTemplate
 from warmpod_proto.errors import UsageError
 
@@ -78,7 +79,8 @@ def _load(folder: Path) -> ModelTokenizer:
         for name, token in config.items()
         if name.endswith("_token") and isinstance(text := token["content"] if isinstance(token, dict) else token, str)
     }
-    tokenizer = Tokenizer.from_file(folder / "tokenizer.json")
+    description = (folder / "tokenizer.json").read_text(encoding="utf-8")
+    tokenizer = Tokenizer.from_str(as_engines_load_it(description, config, model_config.get("model_type")))
     tokenizer.padding = tokenizer.truncation = None
     # The config may list tokens that tokenizer.json lacks, and its flags win.
     listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0]))

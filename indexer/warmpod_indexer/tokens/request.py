@@ -1,6 +1,5 @@
 """Reads an inference request. Only what no engine would accept is refused here: the rest is the engine's to judge."""
 
-from array import array
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -15,9 +14,7 @@ from warmpod_proto.errors import ApiError
 
 _DEFAULT_LIMITS = RequestLimits()
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
-_PROMPT_FORMS = "`prompt` must be a text, a list of token ids, or a list of either, and not empty."
 _MAX_PROMPTS = 65536
-_split_list = msgspec.json.Decoder(list[msgspec.Raw]).decode
 
 
 class Api(Enum):
@@ -121,22 +118,37 @@ def _model(model: object, default: str | None) -> str:
 
 
 def _prompts(raw: bytes, limits: RequestLimits) -> list[str | TokenIds]:
-    is_batch = raw.startswith(b"[") and raw[1:].lstrip().startswith((b'"', b"["))
-    if is_batch and raw.startswith(b"[", len(raw) - len(raw[1:].lstrip())) and raw.count(b"[") > _MAX_PROMPTS + 1:
+    """`raw` is valid JSON. Token ids go from its text straight into buffers."""
+    first = raw[1:].lstrip()[:1] if raw.startswith(b"[") else b""
+    if first == b"[":
+        *lists, rest = raw[1:-1].split(b"]", _MAX_PROMPTS + 1)
+        _check_batch(len(lists), well_formed=not rest.strip())
+        return [_token_ids(text.lstrip(b", \t\r\n") + b"]", limits) for text in lists]
+    if first == b'"':
+        texts: list[str | TokenIds] = json_limits.decode(raw, limits.max_json_depth)
+        _check_batch(len(texts), well_formed=all(isinstance(text, str) for text in texts))
+        return texts
+    return [json_limits.decode(raw, 1) if raw.startswith(b'"') else _token_ids(raw, limits)]
+
+
+def _check_batch(size: int, well_formed: bool) -> None:
+    if size > _MAX_PROMPTS:
         raise ApiError(400, f"A batch holds at most {_MAX_PROMPTS:,} prompts.", param="prompt")
-    return [_prompt(bytes(item), limits) for item in _split_list(raw)] if is_batch else [_prompt(raw, limits)]
+    if not well_formed:
+        raise _no_prompt()
 
 
-def _prompt(raw: bytes, limits: RequestLimits) -> str | TokenIds:
-    if raw.startswith(b'"'):
-        text: str = json_limits.decode(raw, 1)
-        return text
+def _token_ids(raw: bytes, limits: RequestLimits) -> TokenIds:
     if len(raw) > 2 * limits.max_prompt_tokens:
         check_length(raw.count(b",") + 1, limits)
     try:
         tokens = parse_token_ids(raw)
     except ValueError:
-        tokens = array("Q")
+        raise _no_prompt() from None
     if not tokens:
-        raise ApiError(400, _PROMPT_FORMS, param="prompt")
+        raise _no_prompt()
     return tokens
+
+
+def _no_prompt() -> ApiError:
+    return ApiError(400, "`prompt` must be a text, a list of token ids, or a list of either.", param="prompt")

@@ -1,0 +1,68 @@
+"""Real vLLM on the CPU, from the venv that `make vllm` builds."""
+
+import contextlib
+import json
+import os
+import signal
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+
+from tests.support.chats import SMOL
+from tests.support.processes import Process, free_address
+
+VLLM_PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
+MAX_MODEL_LEN = 1024
+_ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+class Vllm(Process):
+    """SmolLM2 with a cache of 48 blocks of 32 tokens, so that a few chats evict each other."""
+
+    def __init__(self, *flags, events=None, replay=None):
+        self.id = free_address()
+        self.url = f"http://{self.id}"
+        host, port = self.id.split(":")
+        if events:
+            config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": events}
+            config |= {"replay_endpoint": replay, "topic": f"kv@{self.id}@{SMOL}"}
+            flags = (*flags, "--kv-events-config", json.dumps(config))
+        super().__init__(
+            *("setsid", VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", SMOL, "--host", host, "--port", port),
+            *("--dtype", "bfloat16", "--enforce-eager", "--block-size", 32, "--num-gpu-blocks-override", 48),
+            *("--max-model-len", MAX_MODEL_LEN, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**28, *flags),
+            env=_ENVIRONMENT,
+        )
+
+    def ready(self):
+        return self.wait_for(f"{self.url}/health", seconds=1200)
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)  # Its engine and workers are processes of their own.
+        super().kill()
+
+
+def write_adapter(folder, seed):
+    """A random rank-8 LoRA for SmolLM2-135M, in PEFT's format."""
+    folder.mkdir()
+    generator = torch.Generator().manual_seed(seed)
+    tensors = {
+        f"base_model.model.model.layers.{layer}.self_attn.q_proj.lora_{side}.weight": 0.01
+        * torch.randn(shape, generator=generator)
+        for layer in range(30)
+        for side, shape in (("A", (8, 576)), ("B", (576, 8)))
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj"], "bias": "none"}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
