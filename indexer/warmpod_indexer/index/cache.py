@@ -228,7 +228,9 @@ class PodCache:
         placed = iter(())
         if stores and self.layout.unit:
             exact = self.complete and self.stream_state is PodState.EXACT
-            placed = iter(Placement(self.layout, self.shelves.all, self.names.root, exact).place(stores))
+            placement = Placement(self.layout, self.shelves.all, self.names.root, exact)
+            placed = iter(placement.place(stores))
+            self.complete = self.complete and not placement.guessed
         for event in events:
             if isinstance(event, Store):
                 fault = self._store(event, next(placed, None))

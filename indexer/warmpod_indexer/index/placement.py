@@ -23,6 +23,8 @@ class Placement:
     def __init__(
         self, layout: Layout, shelves: Sequence[kernel.Shelf], root: Callable[[str | None], int], exact: bool
     ) -> None:
+        self.guessed = False
+        """Whether a block was placed where it most likely is, for want of proof."""
         self._layout = layout
         self._shelves = shelves
         self._root = root
@@ -113,15 +115,15 @@ class Placement:
         own = self._chain(store)
         if own and not joined and not keys[-1] and store.merged == 1:
             # With nothing to join to, the last run is taken to end where the tokens do, as a prompt's does.
-            keys[-1] = words(own)[-1]
+            keys[-1], self.guessed = words(own)[-1], True
+            # A prompt that ends on a boundary keeps one block more.
+            needed += len(keys) == needed + 1
         for anchor in [number for number in range(1, len(keys)) if keys[number] and not keys[number - 1]]:
             links, end = self._locate(keys[anchor])
-            for back in range(1, min(anchor, needed, end // stride) + 1):
+            for back in range(1, min(anchor, needed - 1, end // stride) + 1):
                 if keys[anchor - back]:
                     break
-                # A run has one more block only if the prompt ends on a boundary, and then it is the only run.
-                if back < needed or len(keys) == needed + 1:
-                    keys[anchor - back] = links[end - back * stride]
+                keys[anchor - back] = links[end - back * stride]
         return keys.tobytes()
 
     def _locate(self, key: int) -> tuple["array[int]", int]:

@@ -13,6 +13,8 @@ else:
     except ImportError:
         from warmpod_indexer.kernel import twin as _kernel
 
+__all__ = ["NATIVE", "Shelf", "Table", "chain", "cut_ids", "key_of", "keys_of", "parse_ids", "split_batch"]
+
 NATIVE = _kernel.__name__.endswith("_native")
 
 Shelf = _kernel.Shelf

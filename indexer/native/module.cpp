@@ -1,0 +1,169 @@
+// The Python face of the native kernel. warmpod_indexer/kernel/twin.py documents it. The GIL is held throughout.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include "batch.h"
+#include "json_ids.h"
+#include "table.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace warmpod {
+namespace {
+
+// The bytes of any contiguous Python buffer, for the length of a call.
+class Buffer {
+  public:
+    explicit Buffer(nb::handle object) {
+        if (PyObject_GetBuffer(object.ptr(), &view_, PyBUF_SIMPLE)) throw nb::python_error();
+    }
+    Buffer(const Buffer&) = delete;
+    ~Buffer() { PyBuffer_Release(&view_); }
+
+    std::string_view bytes() const { return {static_cast<const char*>(view_.buf), size_t(view_.len)}; }
+
+    Words words() const {
+        if (view_.len % 8) throw std::invalid_argument("expected packed 64-bit words");
+        return {static_cast<const char*>(view_.buf), size_t(view_.len) / 8};
+    }
+
+  private:
+    Py_buffer view_;
+};
+
+// A new `bytes` of so many words, to be filled before Python sees it.
+struct Packed {
+    explicit Packed(size_t count) : object(nb::steal(PyBytes_FromStringAndSize(nullptr, 8 * count))) {
+        if (!object) throw nb::python_error();
+        words = reinterpret_cast<u64*>(PyBytes_AsString(object.ptr()));
+    }
+    nb::object object;
+    u64* words;
+};
+
+nb::object pack(const std::vector<u64>& words, std::optional<Span> span) {
+    if (!span) return nb::none();
+    Packed packed(span->size());
+    std::copy(words.begin() + span->begin, words.begin() + span->end, packed.words);
+    return packed.object;
+}
+
+nb::bytes to_bytes(std::string_view bytes) { return nb::bytes(bytes.data(), bytes.size()); }
+
+nb::object chain(u64 parent, nb::handle packed_tokens, u32 size, u32 lookahead) {
+    if (!size) throw std::invalid_argument("a block holds at least one token");
+    const Buffer buffer(packed_tokens);
+    const Words tokens = buffer.words();
+    const size_t count = tokens.size > lookahead ? (tokens.size - lookahead) / size : 0;
+    Packed keys(count);
+    for (size_t block = 0; block < count; ++block)
+        keys.words[block] = parent = xxh64({tokens.data + 8 * block * size, size_t{size} + lookahead}, parent);
+    return keys.object;
+}
+
+nb::object parse_ids(nb::handle json) {
+    const Buffer buffer(json);
+    const std::string_view text = buffer.bytes();
+    std::vector<u64> ids;
+    const auto end = read_id_list(text, skip_space(text, 0), ids);
+    return end && skip_space(text, *end) == text.size() ? pack(ids, Span{0, ids.size()}) : nb::none();
+}
+
+nb::object cut_ids(nb::handle json, nb::handle field) {
+    const Buffer buffer(json);
+    const std::string_view text = buffer.bytes();
+    std::vector<u64> ids;
+    const auto start = find_field(text, Buffer(field).bytes());
+    const auto end = start ? read_id_list(text, *start, ids) : std::nullopt;
+    if (!end) return nb::none();
+    const std::string rest = std::string(text.substr(0, *start)).append("[]").append(text.substr(*end));
+    return nb::make_tuple(pack(ids, Span{0, ids.size()}), to_bytes(rest));
+}
+
+nb::tuple split(nb::handle payload) {
+    const Buffer buffer(payload);
+    const Batch batch = split_batch(buffer.bytes());
+    nb::list events;
+    for (const Event& event : batch.events)
+        events.append(nb::make_tuple(to_bytes(event.rest), pack(batch.hashes, event.hashes), event.parent,
+                                     pack(batch.tokens, event.tokens), event.after, event.merged));
+    return nb::make_tuple(to_bytes(batch.timestamp), events);
+}
+
+u64 key_of(const std::vector<const Shelf*>& shelves, u64 hash) {
+    for (const Shelf* shelf : shelves)
+        if (const u64 key = shelf ? shelf->key_of(hash) : 0) return key;
+    return 0;
+}
+
+nb::object keys_of(const std::vector<const Shelf*>& shelves, nb::handle packed_hashes) {
+    const Buffer buffer(packed_hashes);
+    const Words hashes = buffer.words();
+    Packed keys(hashes.size);
+    for (size_t at = 0; at < hashes.size; ++at) keys.words[at] = key_of(shelves, hashes[at]);
+    return keys.object;
+}
+
+// Shelves keep their table alive.
+struct SharedTable {
+    std::shared_ptr<Table> table = std::make_shared<Table>();
+};
+
+nb::dict match(const SharedTable& shared, nb::handle keys) {
+    const std::vector<Edge> edges = shared.table->match(Buffer(keys).words());
+    nb::dict runs;
+    for (auto edge = edges.begin(); edge != edges.end();) {
+        const u32 shelf = edge->shelf;
+        nb::list positions;
+        for (; edge != edges.end() && edge->shelf == shelf; ++edge) positions.append(edge->position);
+        runs[nb::int_(shelf)] = positions;
+    }
+    return runs;
+}
+
+void store(Shelf& shelf, nb::handle hashes, nb::handle keys, nb::handle copies) {
+    if (copies.is_none()) return shelf.store(Buffer(hashes).words(), Buffer(keys).words(), nullptr);
+    const Buffer buffer(copies);
+    const Words counts = buffer.words();
+    shelf.store(Buffer(hashes).words(), Buffer(keys).words(), &counts);
+}
+
+nb::tuple dump(const Shelf& shelf) {
+    Packed hashes(shelf.size()), keys(shelf.size()), copies(shelf.size());
+    shelf.dump(hashes.words, keys.words, copies.words);
+    return nb::make_tuple(hashes.object, keys.object, copies.object);
+}
+
+}  // namespace
+}  // namespace warmpod
+
+NB_MODULE(_native, module) {
+    using namespace warmpod;
+    // Objects that a server still holds at exit are no leak.
+    nb::set_leak_warnings(false);
+
+    module.def("chain", chain);
+    module.def("parse_ids", parse_ids);
+    module.def("cut_ids", cut_ids);
+    module.def("split_batch", split);
+    module.def("key_of", key_of);
+    module.def("keys_of", keys_of);
+
+    nb::class_<SharedTable>(module, "Table")
+        .def(nb::init<>())
+        .def_prop_ro("blocks", [](const SharedTable& shared) { return shared.table->blocks(); })
+        .def_prop_ro("keys", [](const SharedTable& shared) { return shared.table->keys(); })
+        .def("match", match)
+        .def("tidy", [](SharedTable& shared, size_t budget) { return shared.table->tidy(budget); });
+
+    nb::class_<Shelf>(module, "Shelf")
+        .def("__init__", [](Shelf* shelf, const SharedTable& shared) { new (shelf) Shelf(shared.table); })
+        .def_prop_ro("id", &Shelf::id)
+        .def("__len__", &Shelf::size)
+        .def("store", store, "hashes"_a, "keys"_a, "copies"_a = nb::none())
+        .def("remove", [](Shelf& shelf, nb::handle hashes) { return shelf.remove(Buffer(hashes).words()); })
+        .def("dump", dump)
+        .def("retire", &Shelf::retire);
+}

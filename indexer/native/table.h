@@ -1,0 +1,69 @@
+// The tables of blocks. warmpod_indexer/kernel/twin.py says what each operation means.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "holders.h"
+#include "map.h"
+
+namespace warmpod {
+
+// What one shelf holds. Second copies and shared keys are rare, so they are counted apart.
+struct Stock {
+    u32 id;
+    Map<u64, 6> key_by_hash;
+    Map<u32, 4> more_copies_by_hash;
+    Map<u32, 4> more_hashes_by_key;
+};
+
+struct Edge {
+    u32 shelf, position;
+};
+
+class Table {
+  public:
+    size_t blocks() const { return blocks_; }
+    size_t keys() const { return holders_by_key_.size(); }
+    // Where each shelf's runs start and end, sorted by shelf and position.
+    std::vector<Edge> match(Words keys) const;
+    bool tidy(size_t budget);
+
+  private:
+    friend class Shelf;
+
+    u32 new_id();
+    void list(Stock& stock, u64 key);
+    void unlist(Stock& stock, u64 key);
+    void unlist_all(Stock& stock, const std::vector<u64>& keys);
+    void purge(size_t budget);
+
+    Map<SetId, 10> holders_by_key_;
+    Holders holders_;
+    std::vector<std::unique_ptr<Stock>> retired_;
+    std::vector<u32> unused_ids_;
+    u32 ids_ = 0;
+    size_t blocks_ = 0;
+};
+
+class Shelf {
+  public:
+    explicit Shelf(std::shared_ptr<Table> table);
+    ~Shelf() { retire(); }
+
+    u32 id() const { return id_; }
+    size_t size() const { return stock_ ? stock_->key_by_hash.size() : 0; }
+    u64 key_of(u64 hash) const { return stock_ ? stock_->key_by_hash.get(hash) : 0; }
+    void store(Words hashes, Words keys, const Words* copies);
+    size_t remove(Words hashes);
+    // Each array has room for size() words.
+    void dump(u64* hashes, u64* keys, u64* copies) const;
+    void retire();
+
+  private:
+    std::shared_ptr<Table> table_;
+    std::unique_ptr<Stock> stock_;
+    u32 id_;
+};
+
+}  // namespace warmpod

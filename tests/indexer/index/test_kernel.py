@@ -1,0 +1,151 @@
+"""The native module against its twin."""
+
+import json
+import random
+from array import array
+
+import msgspec
+import pytest
+import xxhash
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.indexer.index.fuzz import fuzz, split
+from warmpod_indexer import _native as native
+from warmpod_indexer import kernel
+from warmpod_indexer.kernel import twin
+
+both = pytest.mark.parametrize("module", [native, twin], ids=["native", "twin"])
+words = st.integers(0, 2**64 - 1)
+
+
+def pack(values):
+    return array("Q", values).tobytes()
+
+
+def test_the_native_module_is_the_one_in_use():
+    assert kernel.NATIVE
+    assert kernel.Table is native.Table
+
+
+@given(words, st.lists(words, min_size=1, max_size=40))
+def test_xxh64_equals_the_package(seed, tokens):
+    assert native.chain(seed, pack(tokens), len(tokens), 0) == pack([xxhash.xxh64_intdigest(pack(tokens), seed)])
+
+
+@given(words, st.lists(words, max_size=60), st.integers(1, 20), st.integers(0, 3))
+def test_chains_agree(parent, tokens, size, lookahead):
+    keys = native.chain(parent, pack(tokens), size, lookahead)
+    assert keys == twin.chain(parent, pack(tokens), size, lookahead)
+    assert len(keys) // 8 == max(0, len(tokens) - lookahead) // size
+
+
+@both
+@given(st.lists(st.integers(0, 200_000) | words, max_size=100), st.sampled_from([None, 0, 2]))
+def test_json_ids_are_read(module, ids, indent):
+    assert module.parse_ids(json.dumps(ids, indent=indent).encode()) == pack(ids)
+    body = json.dumps({"a": {"prompt": [1]}, "b": "prompt", "prompt": ids, "c": 1}, indent=indent).encode()
+    found, rest = module.cut_ids(body, b"prompt")
+    assert (found, json.loads(rest)) == (pack(ids), json.loads(body) | {"prompt": []})
+
+
+@both
+@pytest.mark.parametrize("bad", ["-1", "1.0", "1e3", "01", "", "[1]", '"1"', "true", "1 2", str(2**64), "9" * 30])
+def test_anything_but_an_id_is_refused(module, bad):
+    for before, after in [(0, 1), (1, 0), (50, 50)]:
+        assert module.parse_ids(f"[{'12, ' * before}{bad}{', 12' * after}]".encode()) is None
+
+
+hashes = st.integers(-(2**63), 2**64 - 1) | st.integers(0, 3) | st.binary(max_size=33)
+small = st.integers(0, 2)
+tokens = st.lists(small | words, max_size=2) | st.lists(st.lists(small, min_size=1, max_size=3), max_size=2)
+stores = st.tuples(st.just("BlockStored"), st.lists(small, min_size=1, max_size=2), st.none() | small, tokens)
+removals = st.tuples(st.just("BlockRemoved"), st.lists(hashes, max_size=2), st.sampled_from(["GPU", "CPU"]))
+maps = st.fixed_dictionaries(
+    {"type": st.just("x")},
+    optional={
+        "block_hashes": st.lists(hashes | st.none(), max_size=2),
+        "parent_block_hash": hashes,
+        "token_ids": tokens,
+    },
+)
+
+
+@given(st.lists(stores | removals | maps | st.none() | st.text(), max_size=12))
+def test_batches_are_split_alike(events):
+    payload = msgspec.msgpack.encode([1.5, events, 0, {"newer": [1]}])
+    assert split(native, payload) == split(twin, payload)
+
+
+@both
+def test_runs_of_removals_and_of_chained_blocks_are_merged(module):
+    removed = [["BlockRemoved", [number], "GPU"] for number in (1, 2**63, 3)] + [["BlockRemoved", [4], "CPU"]]
+    stored = [["BlockStored", [number + 1], number or None, [number], 1] for number in (0, 1, 2, 7)]
+    _, events = split(module, msgspec.msgpack.encode([0.0, removed + stored]))
+    assert [event[1:] for event in events] == [
+        (pack([1, 2**63, 3]), None, None, None, 3),
+        (pack([4]), None, None, None, 1),
+        (pack([1, 2, 3]), None, pack([0, 1, 2]), None, 3),
+        (pack([8]), 7, pack([7]), None, 1),
+    ]
+
+
+@both
+def test_malformed_bytes_raise(module):
+    whole = msgspec.msgpack.encode([1.0, [["BlockRemoved", [2**60], "GPU"]] * 2])
+    false_length = b"\x92\x00\x91\x92\xa1x\xdd\xff\xff\xff\xff"
+    for payload in [*(whole[:end] for end in range(len(whole))), whole + b"\0", false_length, b"\x92\x00\x00", b"\xc1"]:
+        with pytest.raises(ValueError):
+            module.split_batch(payload)
+    with pytest.raises(ValueError):
+        module.Shelf(module.Table()).store(pack([1, 2]), pack([1]))
+    with pytest.raises(ValueError):
+        module.Table().match(b"odd")
+
+
+class Side:
+    def __init__(self, module, count):
+        self.module, self.table = module, module.Table()
+        self.shelves = [module.Shelf(self.table) for _ in range(count)]
+
+    def act(self, action, number, hashes, keys):
+        shelf = self.shelves[number]
+        if action == "store":
+            return shelf.store(hashes, keys)
+        if action == "remove":
+            return shelf.remove(hashes)
+        if action == "match":
+            runs = self.table.match(keys)
+            return [runs.get(other.id) for other in self.shelves], self.module.keys_of([shelf], hashes)
+        dump = shelf.dump()
+        shelf.retire()
+        self.shelves[number] = self.module.Shelf(self.table)
+        if action == "reload":
+            self.shelves[number].store(*dump)
+        self.table.tidy(30)
+        return sorted(zip(*(array("Q", column) for column in dump), strict=True))
+
+
+@pytest.mark.parametrize(("seed", "shelves", "universe"), [(0, 2, 40), (1, 5, 300), (2, 150, 60), (3, 2, 20_000)])
+def test_tables_agree_with_holes_copies_and_shared_keys(seed, shelves, universe):
+    rng = random.Random(seed)
+    sides = [Side(native, shelves), Side(twin, shelves)]
+    for _ in range(1500):
+        action = rng.choices(["store", "remove", "match", "reload", "retire"], [30, 30, 15, 1, 1])[0]
+        start = rng.randrange(universe)
+        blocks = range(start, start + rng.randint(0, 400 if universe > 1000 else 30), rng.choice([1, 1, 3]))
+        salt = rng.choice([0, 0, 2**63])
+        arguments = rng.randrange(shelves), pack(block + salt for block in blocks), pack(blocks)
+        assert sides[0].act(action, *arguments) == sides[1].act(action, *arguments)
+        assert sides[0].table.blocks == sides[1].table.blocks
+    for side in sides:
+        assert side.table.keys
+        for shelf in side.shelves:
+            shelf.retire()
+        while side.table.tidy(1000):
+            pass
+        assert (side.table.keys, side.table.blocks) == (0, 0)
+
+
+def test_damaged_input_is_survived():
+    fuzz(native, seed=1, rounds=600)
