@@ -52,7 +52,7 @@ class Worker:
     async def unload_adapter(self, name: str) -> None:
         """Refuses new requests at once. Its weights and blocks go now, or when its running requests have finished."""
         self.adapters.withdraw(name)
-        async with self._stepping:
+        if not self._stepping.locked():  # A step that is under way ends with this anyway.
             self._settle()
 
     async def reset_cache(self) -> bool:
