@@ -1,5 +1,6 @@
 """The only edits that the router makes to a request body, and the little that it reads from a form."""
 
+import re
 from collections.abc import Callable
 
 import msgspec
@@ -9,7 +10,7 @@ from warmpod_router.tenants import tenant_salt
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_salt: Callable[[bytes | msgspec.Raw], str | None] = msgspec.json.Decoder(str | None).decode
-_FORM_MODEL = b'; name="model"\r\n'
+_find_form_model = re.compile(rb'; name="?model"?\r\n').search
 _LONGEST_FORM_PART = 2048
 
 
@@ -56,10 +57,10 @@ def _own_salt(fields: dict[str, msgspec.Raw]) -> str | None:
 
 def form_model(body: bytes) -> str | None:
     """The `model` field of a multipart form."""
-    start = body.find(_FORM_MODEL)
-    if start < 0:
+    found = _find_form_model(body)
+    if found is None:
         return None
-    _, _, value = body[start : start + _LONGEST_FORM_PART].partition(b"\r\n\r\n")
+    _, _, value = body[found.start() : found.start() + _LONGEST_FORM_PART].partition(b"\r\n\r\n")
     try:
         return value.partition(b"\r\n")[0].decode() or None
     except UnicodeDecodeError:

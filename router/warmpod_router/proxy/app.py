@@ -76,6 +76,9 @@ class Proxy:
             flight.refuse(error)
             answer = error_response(error)
             answer.headers[REQUEST_ID_HEADER] = flight.id
+        except Exception:
+            flight.status = 500
+            raise
         finally:
             self._picker.end(flight)
         if self._picker.draining:

@@ -48,10 +48,10 @@ class Relay:
 
     async def ask(self, flight: Flight, target: str, sent: CIMultiDict[str]) -> Opening:
         """Raises `Failure`. The caller must release the response, which cancels the pod's work if it is unfinished."""
-        response = None
+        pod, response = flight.placed.pod, None
         try:
-            with self._watchdog.watch(self._timeouts.first_byte if flight.stream else math.inf, flight.pod) as watch:
-                response = await self._upstream.post(flight.pod.spec.url + target, sent, flight.body)
+            with self._watchdog.watch(self._timeouts.first_byte if flight.stream else math.inf, pod) as watch:
+                response = await self._upstream.post(pod.spec.url + target, sent, flight.body)
                 return await self._open(response, watch)
         except BaseException as error:
             if response is not None:
@@ -117,7 +117,7 @@ class Relay:
 
     async def _copy(self, flight: Flight, opening: Opening, answer: web.StreamResponse, watch: Watch) -> None:
         """The loop that every streamed token passes through. Nothing is read while the client is behind."""
-        content, data, events, pod = opening.response.content, opening.data, opening.events, flight.pod
+        content, data, events, pod = opening.response.content, opening.data, opening.events, flight.placed.pod
         idle_limit, client_limit = self._timeouts.idle, self._timeouts.client
         while True:
             if data:
