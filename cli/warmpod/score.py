@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from warmpod.terminal import printable
 from warmpod_indexer.scorer import PodList, PodStatus
 from warmpod_indexer.scores import PodState, Scores
 from warmpod_proto.errors import UsageError
@@ -74,7 +75,7 @@ def run(settings: ScoreSettings) -> int:
         answer = _ask(settings, lambda client: _answer(client, settings, request))
     except ClientError as error:
         advice = " Give it with --admin-token-file." if error.status == 401 else ""
-        print(f"warmpod: {_printable(error.message)}{advice}", file=sys.stderr)
+        print(f"warmpod: {printable(error.message)}{advice}", file=sys.stderr)
         return 1
     if settings.json:
         print(msgspec.json.encode(answer).decode())
@@ -157,7 +158,7 @@ def _answer(
 def _only_model(pods: Iterable[PodStatus]) -> str:
     models = sorted({pod.models[0] for pod in pods if pod.models})
     if len(models) != 1:
-        raise UsageError(f"name a model with --model; the pods serve {_printable(', '.join(models)) or 'none yet'}")
+        raise UsageError(f"name a model with --model; the pods serve {printable(', '.join(models)) or 'none yet'}")
     return models[0]
 
 
@@ -203,7 +204,7 @@ def _show_pods(console: Console, pods: Sequence[PodStatus]) -> None:
 
 
 def _show_explanation(console: Console, why: Explanation) -> None:
-    console.print(f"{why.prompt_tokens:,} prompt tokens, policy {_printable(why.policy)}. The lowest cost wins.\n")
+    console.print(f"{why.prompt_tokens:,} prompt tokens, policy {printable(why.policy)}. The lowest cost wins.\n")
     terms = list(dict.fromkeys(term for pod in why.pods for term in pod.terms))
     rows = [
         (
@@ -223,16 +224,16 @@ def _show_explanation(console: Console, why: Explanation) -> None:
     console.print()
     for pod in why.pods:
         if pod.chosen:
-            console.print(f"* It would go to {_printable(pod.pod)}, rank {pod.rank}.")
+            console.print(f"* It would go to {printable(pod.pod)}, rank {pod.rank}.")
     if (split := why.divergence) is None:
         console.print("The prompt cannot be scored, so load alone decides.")
     elif split.token == 0:
         console.print("No pod holds the prompt's first block. Look for a date, an id or a salt at its start.")
     elif why.prompt_tokens - split.token <= split.block_size:
-        console.print(f"{_printable(split.pod)} holds all of the prompt that can be cached.")
+        console.print(f"{printable(split.pod)} holds all of the prompt that can be cached.")
     else:
         console.print(
-            f"The prompt leaves the longest cached prefix, on {_printable(split.pod)}, at block {split.block:,}: "
+            f"The prompt leaves the longest cached prefix, on {printable(split.pod)}, at block {split.block:,}: "
             f"tokens {split.token:,} to {split.token + split.block_size - 1:,}."
         )
 
@@ -254,9 +255,4 @@ def _cell(value: object) -> Text:
         return Text(f"{value:,}")
     if isinstance(value, float):
         return Text(f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}")
-    return Text("-" if value is None else _printable(str(value)))
-
-
-def _printable(text: str) -> str:
-    """Names come from pods, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+    return Text("-" if value is None else printable(str(value)))

@@ -82,7 +82,7 @@ class Replica:
         self._has_reports.set()
 
     async def _probe(self) -> None:
-        check = health_pb2_grpc.HealthStub(self._channel).Check
+        check = health_pb2_grpc.HealthStub(self._channel).Check  # type: ignore[attr-defined]  # Not in its stubs.
         while True:
             self._probe_now.clear()
             try:

@@ -97,7 +97,7 @@ class SecuritySettings(Settings):
         if self.tls_cert_file is None or self.tls_key_file is None:
             return None
         self.http_tls()  # gRPC reports a bad file only as a failure to bind.
-        authorities = self.tls_client_ca_file and self.tls_client_ca_file.read_bytes()
+        authorities = self.tls_client_ca_file.read_bytes() if self.tls_client_ca_file else None
         identity = (self.tls_key_file.read_bytes(), self.tls_cert_file.read_bytes())
         return grpc.ssl_server_credentials([identity], authorities, require_client_auth=authorities is not None)
 

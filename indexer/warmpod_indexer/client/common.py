@@ -13,6 +13,7 @@ import msgspec
 
 from warmpod_indexer.api.messages import STATUS_CODES, pack_ids
 from warmpod_proto.addresses import Address
+from warmpod_proto.connections import describe
 from warmpod_proto.rpc import bearer
 from warmpod_proto.security import ClientTls
 from warmpod_proto.stubs import warmpod_pb2 as pb
@@ -62,7 +63,9 @@ class Target:
         except TimeoutError:
             raise ClientError(504, f"{self.address} gave no answer in {self.timeout:g} s") from None
         except OSError as error:
-            raise ClientError(503, f"cannot reach {self.address}: {error.strerror or error}") from None
+            raise ClientError(
+                503, f"cannot reach {self.address}: {describe(getattr(error, 'os_error', error))}"
+            ) from None
         except (http.client.HTTPException, aiohttp.ClientError) as error:
             raise ClientError(503, f"{self.address} gave no HTTP answer: {type(error).__name__}") from None
 

@@ -1,9 +1,12 @@
 """Our own HTTP calls to engines."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
+
+from warmpod_proto.connections import describe
 
 # A rendered prompt of two million tokens fits.
 _MAX_REPLY_BYTES = 64 * 2**20
@@ -46,14 +49,16 @@ class EngineCalls:
     async def close(self) -> None:
         await self._session.close()
 
-    async def call(self, method: str, url: str, json: object, timeout: float) -> Reply:
+    async def call(
+        self, method: str, url: str, json: object, timeout: float, headers: Mapping[str, str] | None = None
+    ) -> Reply:
         body = json if json is None or isinstance(json, bytes) else msgspec.json.encode(json)
         try:
             async with self._session.request(
                 method,
                 url,
                 data=body,
-                headers=None if body is None else {"Content-Type": "application/json"},
+                headers=headers if body is None else {"Content-Type": "application/json", **(headers or {})},
                 timeout=aiohttp.ClientTimeout(total=timeout, ceil_threshold=float("inf")),
                 allow_redirects=False,  # Addresses come from configuration and discovery alone.
             ) as response:
@@ -61,7 +66,7 @@ class EngineCalls:
         except TimeoutError:
             raise EngineSilent(f"no answer in {timeout:g} s") from None
         except aiohttp.ClientConnectorError as error:
-            raise EngineDown(f"cannot connect: {error.os_error.strerror or error.os_error}") from None
+            raise EngineDown(f"cannot connect: {describe(error.os_error)}") from None
         except (aiohttp.ClientError, OSError) as error:
             raise EngineError(f"the connection broke: {type(error).__name__}") from None
 

@@ -114,9 +114,17 @@ class Fleet:
         if entry := self._monitors.get(pod_id):
             entry[0].report_failure(down)
 
-    async def call(self, pod: Pod, method: str, path: str, json: object = None, timeout: float = 10.0) -> Reply:
+    async def call(
+        self,
+        pod: Pod,
+        method: str,
+        path: str,
+        json: object = None,
+        timeout: float = 10.0,
+        headers: Mapping[str, str] | None = None,
+    ) -> Reply:
         """`json` may be encoded already. Raises `EngineError` if no whole answer comes."""
-        return await self._calls.call(method, pod.spec.url + path, json, timeout)
+        return await self._calls.call(method, pod.spec.url + path, json, timeout, headers)
 
     async def refresh_models(self) -> None:
         """Reads every pod's models again, as an adapter may just have been loaded. Takes about a second at most.

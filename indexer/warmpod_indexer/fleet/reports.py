@@ -85,7 +85,7 @@ def with_sglang_sources(spec: PodSpec, body: bytes) -> PodSpec | None:
     host = source.endpoint_host.strip("[]")
     events = _on_pod(spec, f"tcp://{Address(host, source.endpoint_port_base)}")
     replay = _on_pod(spec, f"tcp://*:{source.replay_endpoint_port_base}")
-    return events and replace(spec, events=events, replay=replay, ranks=source.dp_size)
+    return replace(spec, events=events, replay=replay, ranks=source.dp_size) if events else None
 
 
 def _on_pod(spec: PodSpec, reported: str | None) -> Endpoint | None:

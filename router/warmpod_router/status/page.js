@@ -3,10 +3,10 @@ const POLL_MS = 2000;
 const NONE = "\u2013";
 const ACCOUNT = [
   ["cached", "Cached", "warm", "Found on the chosen pod."],
-  ["passed_over", "Passed over", "amber", "Cached on a pod that was too busy."],
-  ["evicted", "Evicted", "violet", "Seen before. More cache would help."],
-  ["never_seen", "Never seen", "slate", "New text that no cache could hold."],
-  ["not_scorable", "Not scorable", "grey", "No tokens or no scores to go by."],
+  ["passed_over", "Passed over", "amber", "Cached on a busier pod."],
+  ["evicted", "Evicted", "violet", "Seen before, no longer cached."],
+  ["never_seen", "Never seen", "slate", "New text. No cache could help."],
+  ["not_scorable", "Not scorable", "grey", "Routed by load alone."],
 ];
 // Worst first, which is the order of the table.
 const STATES = {
@@ -41,7 +41,7 @@ const orNone = (format) => (value, ...rest) => (value == null ? NONE : format(va
 const count = orNone((value) => value.toLocaleString("en"));
 const short = orNone(new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 }).format);
 const percent = orNone((value, digits = 0) => `${(100 * value).toFixed(digits)}%`);
-const seconds = orNone((value) => (value < 0.9995 ? `${short(value * 1000)} ms` : `${short(value)} s`));
+const seconds = orNone((value) => (value < 0.9995 ? `${short(Math.round(value * 1e4) / 10)} ms` : `${short(value)} s`));
 const clock = (time) => new Date(time * 1000).toLocaleTimeString("en-GB");
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 const target = (row) => (row.rank ? `${row.pod} #${row.rank}` : row.pod);
@@ -64,7 +64,7 @@ function roundUp(value) {
 // Each of `series` is { name, color, values }, with null where a step had no requests.
 function drawChart(card, { series, format, top, bars }) {
   const { now, window: length, steps } = view.status;
-  const box = $(".chart", card), width = box.clientWidth, height = box.clientHeight;
+  const box = $(".chart", card), width = Math.max(box.clientWidth, 120), height = box.clientHeight;
   const left = 46, floor = height - 18, pitch = (width - left) / steps.length;
   top ??= roundUp(Math.max(...series.flatMap((line) => line.values)) || 1);
   const x = (index) => left + (index + 0.5) * pitch, y = (value) => floor - ((floor - 6) * value) / top;

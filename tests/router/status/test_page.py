@@ -1,0 +1,141 @@
+"""The status page of a real router, in headless Chromium."""
+
+import json
+import re
+import shutil
+import urllib.request
+from types import SimpleNamespace
+
+import pytest
+import pytest_asyncio
+from playwright.async_api import async_playwright, expect
+
+from tests.support.fleet import INSTANT, Worker
+from tests.support.processes import free_address, wait_until, warmpod
+from warmpod import Client
+
+MODEL, ADAPTER = "<script>", '<img src=x onerror="window.broken=1">'
+PROMPT = list(range(65))
+TOKEN = "let-me-in"
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def router(tmp_path_factory):
+    """One worker that has had the same prompt twice, and one pod that does not exist."""
+    token_file = tmp_path_factory.mktemp("status") / "token"
+    token_file.write_text(TOKEN)
+    listen, admin, dead = free_address(), free_address(), free_address()
+    with Worker(*INSTANT, "--served-model-name", MODEL, "--cache-tokens", 256, "--block-size", 16) as worker:
+        flags = ["--pod", worker.wait().pod, "--pod", f"http://{dead}", "--admin-token-file", token_file]
+        with warmpod("router", "--listen", listen, "--admin", admin, *flags) as process:
+            process.wait_for(f"http://{admin}/healthz")
+            client = Client(f"http://{admin}", token=TOKEN)
+            wait_until(lambda: any(pod.healthy and pod.state == "exact" for pod in client.pods()))
+            for _ in range(2):
+                assert complete(listen, MODEL) == 200
+                wait_until(lambda: client.score(MODEL, PROMPT).pods[0].cached_tokens == 64)
+            assert complete(listen, ADAPTER) == 404
+            yield SimpleNamespace(url=f"http://{admin}/", listen=listen, pod=worker.id, dead=dead)
+
+
+def complete(listen, model):
+    body = json.dumps({"model": model, "prompt": PROMPT, "max_tokens": 1}).encode()
+    request = urllib.request.Request(f"http://{listen}/v1/completions", body, {"Content-Type": "application/json"})
+    try:
+        with urllib.request.urlopen(request, timeout=60) as response:
+            return response.status
+    except urllib.error.HTTPError as error:
+        return error.code
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with async_playwright() as playwright:
+        yield await playwright.chromium.launch(executable_path=shutil.which("chromium"))
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(browser, router):
+    """Fails the test on a script error, a broken content policy, or a request to anywhere else."""
+    async with await browser.new_page() as opened:
+        faults, urls = [], []
+        opened.on("pageerror", lambda error: faults.append(error))
+        opened.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
+        opened.on("request", lambda request: urls.append(request.url))
+        await opened.goto(router.url)
+        yield opened
+    assert faults == []
+    assert {url.partition("?")[0] for url in urls} == {router.url, f"{router.url}v1/status"}
+
+
+async def log_in(page, token=TOKEN):
+    await page.get_by_label("Admin token").fill(token)
+    await page.keyboard.press("Enter")
+
+
+async def test_nothing_shows_until_the_right_token_and_a_reload_keeps_it(page, router):
+    await log_in(page, "wrong")
+    await expect(page.get_by_text("refused that token")).to_be_visible()
+    assert router.pod not in await page.content()
+    await log_in(page)
+    await expect(page.locator("#pods")).to_contain_text(router.pod)
+    await page.reload()
+    await expect(page.locator("#pods")).to_contain_text(router.pod)
+
+
+async def test_the_figures_are_those_of_the_traffic_and_names_stay_text(page, router):
+    await log_in(page)
+    await page.get_by_role("button", name="2 h").click()
+    await expect(page.locator("#hit-rate")).to_contain_text("2 h ago")
+    await expect(page.locator("#hit-rate .figure")).to_contain_text(re.compile(r"49\.2%.*100\.0% predicted exactly"))
+    await expect(page.locator("#account dd:has(b)")).to_have_text(["49.2%64", "0.0%0", "0.0%0", "50.8%66", "0.0%0"])
+    assert await page.locator("#latency .chart circle").count() >= 2
+
+    dead, alive = await page.locator("#pods tbody tr").all()
+    await expect(dead).to_contain_text(f"{router.dead}downcannot connect")
+    await expect(alive.locator("td")).to_have_text(
+        [router.pod, "exact", MODEL, "0", "0", "0%", "25% of 256", "2", "49%"]
+    )
+    decisions = page.locator("#decisions tbody")
+    await expect(decisions).to_contain_text(f"{MODEL}{router.pod}65646498%")
+    await expect(decisions).to_contain_text(ADAPTER)
+    assert await page.locator("script").count() == 1
+    assert await page.locator("img").count() == 0
+
+
+async def test_it_follows_new_requests_and_says_when_it_cannot(page, router):
+    await log_in(page)
+    await expect(page.locator("#live")).to_have_text("Live")
+    assert complete(router.listen, "a-model-named-just-now") == 404
+    await expect(page.locator("#decisions tbody tr").first).to_contain_text("a-model-named-just-now")
+    await page.context.set_offline(True)
+    await expect(page.locator("#notice")).to_contain_text("These figures are from")
+    await page.context.set_offline(False)
+    await expect(page.locator("#notice")).to_be_hidden()
+
+
+async def test_two_thousand_pods_can_be_searched_and_sorted_on_a_phone(page):
+    async def enlarge(route):
+        answer = await route.fetch()
+        if answer.ok:
+            status = await answer.json()
+            alive = next(pod for pod in status["pods"] if pod["healthy"])
+            status["pods"] = [alive | {"pod": f"pod-{n}:80", "in_flight": n % 1234} for n in range(2000)]
+            status["pods"][700]["state"] = "partial"
+        await route.fulfill(response=answer, json=status if answer.ok else None)
+
+    await page.set_viewport_size({"width": 380, "height": 700})
+    await page.route("**/v1/status*", enlarge)
+    await log_in(page)
+    first = page.locator("#pods tbody tr").first
+    await expect(page.locator("#pod-counts .pill")).to_have_text(["1,999 exact", "1 partial"])
+    await expect(first).to_contain_text("pod-700:80")
+    await page.get_by_role("button", name="In flight").click()
+    await expect(first).to_contain_text("pod-1233:80")
+    await page.get_by_label("Filter pods").fill("POD-199 exact")
+    await expect(page.locator("#pods tbody tr")).to_have_count(11)
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 380
+    await page.unroute_all(behavior="ignoreErrors")
