@@ -8,10 +8,10 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEMPLATES = {
-    path.stem: path.read_text()
-    for path in sorted((Path(__file__).parents[1] / "indexer/tokens/templates").glob("*.jinja"))
-}
+_FOLDER = Path(__file__).parents[1] / "indexer/tokens"
+TEMPLATES = {path.stem: path.read_text() for path in sorted(_FOLDER.glob("templates/*.jinja"))}
+RENDERED_BY_VLLM = _FOLDER / "rendered_by_vllm.json.gz"
+"""The ids of each chat below under each template, from vLLM 0.32.0's render route."""
 
 
 @cache
@@ -86,19 +86,31 @@ PLAIN_CHATS = {
 # An engine reshapes these first.
 ENGINE_CHATS = {
     "parts": {"messages": [said("user", [text("One."), text(""), text("Two.", cache_control={"type": "ephemeral"})])]},
-    "null content": {"messages": [QUESTION, said("assistant", None, tool_calls=[call("{}")]), said("tool", "x", tool_call_id="c")]},
+    "null content": {
+        "messages": [QUESTION, said("assistant", None, tool_calls=[call("{}")]), said("tool", "x", tool_call_id="c")]
+    },
     "no calls": {"messages": [QUESTION, said("assistant", "At 6.", tool_calls=[], refusal=None), QUESTION]},
     "broken arguments": {"messages": [QUESTION, said("assistant", "", tool_calls=[call(""), call("{"), call("[1]")])]},
     "calls in another order": {
         "messages": [
             QUESTION,
-            said("assistant", "", tool_calls=[{"function": {"arguments": "{}", "name": "t"}, "type": "function", "id": "c"}]),
+            said(
+                "assistant",
+                "",
+                tool_calls=[{"function": {"arguments": "{}", "name": "t"}, "type": "function", "id": "c"}],
+            ),
         ]
     },
     "calls with more keys": {"messages": [QUESTION, said("assistant", "", tool_calls=[call("{}") | {"index": 0}])]},
     "result in parts": {"messages": [QUESTION, said("tool", [text("6:10"), text("18:35")], tool_call_id="c")]},
-    "bare tool": {"messages": [QUESTION], "tools": [{"function": {"color": "red", "name": "tide"}, "type": "function"}]},
-    "strict tool": {"messages": [QUESTION], "tools": [{"type": "function", "function": {"strict": True, **TOOL["function"]}}]},
+    "bare tool": {
+        "messages": [QUESTION],
+        "tools": [{"function": {"color": "red", "name": "tide"}, "type": "function"}],
+    },
+    "strict tool": {
+        "messages": [QUESTION],
+        "tools": [{"type": "function", "function": {"strict": True, **TOOL["function"]}}],
+    },
     "tools not to be used": {"messages": [QUESTION], "tools": [TOOL], "tool_choice": "none"},
     "reasoning": {"messages": [QUESTION, said("assistant", "At 6.", reasoning="A thought.")]},
     "high effort": {"messages": [QUESTION], "reasoning_effort": "high"},
@@ -109,10 +121,12 @@ ENGINE_CHATS = {
         "chat_template_kwargs": {"enable_thinking": False, "reasoning_effort": "high"},
     },
     "developer first": {"messages": [said("developer", "Be brief."), QUESTION]},
-    "developer later": {"messages": [said("system", "Be kind."), QUESTION, said("developer", [text("Be"), text("brief.")])]},
+    "developer later": {
+        "messages": [said("system", "Be kind."), QUESTION, said("developer", [text("Be"), text("brief.")])]
+    },
     "billing header": {"messages": [said("system", "x-anthropic-billing-header: cch=1f\nBe brief."), QUESTION]},
     "special tokens added": {"messages": [QUESTION], "add_special_tokens": True},
     "truncated": {"messages": [QUESTION], "truncate_prompt_tokens": 9},
     "truncated on the right": {"messages": [QUESTION], "truncate_prompt_tokens": 9, "truncation_side": "right"},
     "truncated to fit": {"messages": [said("user", "tide " * 2000)], "truncate_prompt_tokens": -1, "max_tokens": 1},
-}  # fmt: skip
+}

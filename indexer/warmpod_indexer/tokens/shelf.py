@@ -51,6 +51,7 @@ class Load:
 
     def __init__(self, sources: Sources) -> None:
         self.tokenizer: ModelTokenizer | None = None
+        self.problem: str | None = None
         self._sources = sources
         self._start()
 
@@ -75,6 +76,7 @@ class Load:
             self.tokenizer = load_first(self._sources)
             log.info("loaded the tokenizer of %s", self._sources[0])
         except TokenizerUnavailable as error:
+            self.problem = str(error)
             log.warning("%s. The engines are asked instead; --tokenizer MODEL=NAME_OR_DIR names another.", error)
         finally:
             with contextlib.suppress(RuntimeError):  # The loop has closed.

@@ -87,8 +87,13 @@ def test_what_the_router_reads():
 
 @pytest.mark.parametrize(
     ("fields", "reads"),
-    [({}, True), ({"logprobs": 1}, True), ({"echo": True}, True), ({"echo": True, "logprobs": 0}, False)]
-    + [({"prompt_logprobs": 0}, False)],  # noqa: RUF005
+    [
+        ({}, True),
+        ({"logprobs": 1}, True),
+        ({"echo": True}, True),
+        ({"echo": True, "logprobs": 0}, False),
+        ({"prompt_logprobs": 0}, False),
+    ],
 )
 def test_prompt_logprobs_skip_the_cache(fields, reads):
     assert parse(COMPLETIONS, prompt="a", **fields).reads_cache is reads

@@ -1,0 +1,65 @@
+"""Runs the doctor and prints its report."""
+
+import logging
+import sys
+
+import msgspec
+import uvloop
+from rich.console import Console
+from rich.text import Text
+
+from warmpod.doctor.findings import Finding, PodReport, Report
+from warmpod.doctor.rounds import examine_fleet
+from warmpod.doctor.settings import DoctorSettings
+from warmpod.terminal import printable
+
+_STYLES = {"failure": "bold red", "warning": "yellow"}
+# The report says all that these would log, and on a busy pod the index would complain of blocks older than the run.
+_QUIET = ("warmpod_indexer.fleet", "warmpod_indexer.index", "warmpod_indexer.tokens")
+
+
+def run(settings: DoctorSettings) -> int:
+    if not logging.getLogger(__name__).isEnabledFor(logging.DEBUG):
+        for name in _QUIET:
+            logging.getLogger(name).setLevel(logging.ERROR)
+    report = uvloop.run(examine_fleet(settings))
+    if settings.json:
+        print(msgspec.json.encode(report).decode())
+    else:
+        _show(Console(file=sys.stdout, highlight=False, soft_wrap=True), report)
+    return 0 if report.ok else 1
+
+
+def _show(console: Console, report: Report) -> None:
+    for pod in report.pods:
+        verdict = ("ok  ", "bold green") if pod.ok else ("FAIL", _STYLES["failure"])
+        console.print(Text.assemble(verdict, " ", (pod.pod, "bold"), "  ", printable(pod.model or ""), _figures(pod)))
+        for finding in pod.findings:
+            _show_finding(console, finding, "  ")
+        if pod.findings:
+            console.print()
+    for finding in report.findings:
+        _show_finding(console, finding, "")
+    findings = [*report.findings, *(finding for pod in report.pods for finding in pod.findings)]
+    counts = {"pod": len(report.pods)}
+    counts |= {severity: sum(finding.severity == severity for finding in findings) for severity in _STYLES}
+    console.print(Text(", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())))
+
+
+def _figures(pod: PodReport) -> str:
+    def shown(tokens: int | None) -> str:
+        return "-" if tokens is None else str(tokens)
+
+    predicted = "/".join(shown(probe.predicted_tokens) for probe in pod.probes)
+    cached = "/".join(shown(probe.cached_tokens) for probe in pod.probes)
+    return f"  predicted {predicted}, cached {cached}" if pod.probes else ""
+
+
+def _show_finding(console: Console, finding: Finding, indent: str) -> None:
+    console.print(
+        Text.assemble(indent, (finding.severity, _STYLES[finding.severity]), ": ", printable(finding.evidence))
+    )
+    if len(finding.causes) > 1:
+        console.print(Text(f"{indent}  Any of these would explain it:"))
+    for cause in finding.causes:
+        console.print(Text.assemble(f"{indent}  ", (cause.code, "bold"), ": ", printable(cause.fix)))

@@ -1,0 +1,115 @@
+"""The flags that mend each cause, in the words of the pod's own engine."""
+
+import json
+import shlex
+from dataclasses import dataclass
+
+from warmpod.doctor.facts import Engine, Facts
+from warmpod.doctor.findings import Cause, Code
+from warmpod_indexer.pods import PodSpec
+from warmpod_proto.addresses import Endpoint
+from warmpod_proto.framing import make_topic
+
+ANY_HOST = ("*", "0.0.0.0", "::")
+_EVENTS_PORT = 5557
+# Leaves room for the event ports of more ranks.
+_REPLAY_OFFSET = 100
+_CACHING_ON = {
+    Engine.VLLM: "Start the engine with --enable-prefix-caching, not --no-enable-prefix-caching.",
+    Engine.SGLANG: "Start the engine without --disable-radix-cache.",
+    Engine.WORKER: "Start the worker without --no-prefix-caching.",
+}
+_DETAILS_ON = {
+    Engine.VLLM: "Start the engine with --enable-prompt-tokens-details.",
+    Engine.SGLANG: "Start the engine with --enable-cache-report.",
+    Engine.WORKER: "Start the worker without --no-prompt-tokens-details.",
+}
+_RECENT = {Engine.SGLANG: "SGLang 0.5.22"}
+
+
+@dataclass(frozen=True)
+class Fixes:
+    pod: PodSpec
+    model: str
+    facts: Facts
+    central: Endpoint | None
+    """Where the pod is to connect. None if it is to bind."""
+
+    def events_off(self) -> Cause:
+        dial = "" if self.pod.events or self.central else f" Then give --pod {self._dialled(_EVENTS_PORT)}"
+        return Cause(Code.EVENTS_OFF, f"Start it with {self._event_flags()}{dial and '.'}{dial}")
+
+    def bind_connect(self) -> Cause:
+        wanted = "connect to the router, and not bind" if self.central else "bind, and not connect"
+        rule = "" if self.facts.engine is Engine.WORKER else " An endpoint binds if it has `*`, and else connects."
+        return Cause(Code.BIND_CONNECT, f"It must {wanted}.{rule} Start it with {self._event_flags()}")
+
+    def wrong_port(self, bound: int | None = None) -> Cause:
+        if bound is not None:
+            return Cause(Code.WRONG_PORT, f"Give --pod {self._dialled(bound)}, or --pod-events-port {bound}.")
+        ours = f"--events {self.central}" if self.central else f"events={self.pod.events}"
+        return Cause(Code.WRONG_PORT, f"Its endpoint and {ours} must agree. For that one, use {self._event_flags()}")
+
+    def wrong_topic(self) -> Cause:
+        if self.facts.engine is Engine.WORKER:
+            return Cause(Code.WRONG_TOPIC, f"Start the worker with --topic {shlex.quote(self._topic)}")
+        return Cause(Code.WRONG_TOPIC, f"Start it with {self._event_flags()}")
+
+    def blocked(self) -> Cause:
+        return Cause(Code.BLOCKED, "Open the event port in the firewall or NetworkPolicy, and start any sidecar.")
+
+    def wrong_key(self) -> Cause:
+        return Cause(Code.WRONG_KEY, "Give the sidecar and the router the same --curve-key-file, or neither one.")
+
+    def caching_off(self) -> Cause:
+        return Cause(Code.PREFIX_CACHING_OFF, _CACHING_ON[self.facts.engine])
+
+    def no_cached_tokens(self) -> Cause:
+        return Cause(Code.NO_CACHED_TOKENS, _DETAILS_ON[self.facts.engine])
+
+    def old_engine(self) -> Cause:
+        return Cause(Code.OLD_ENGINE, f"Upgrade to {_RECENT.get(self.facts.engine, 'vLLM 0.19')} or later.")
+
+    def no_replay(self) -> Cause:
+        if bound := self.facts.replay:
+            give = f"replay=tcp://{self._on_pod(bound.address.port)}"
+            return Cause(Code.NO_REPLAY, f"Add {give} to its --pod, or give --pod-replay-port {bound.address.port}.")
+        port = self._replay_port
+        flag = f'"replay_endpoint": "tcp://*:{port}" in --kv-events-config'
+        flag = f"--replay tcp://{self._on_pod(port)}" if self.facts.engine is Engine.WORKER else flag
+        return Cause(Code.NO_REPLAY, f"Start it with {flag}, and add replay=tcp://{self._on_pod(port)} to its --pod.")
+
+    def wrong_ranks(self, ranks: int) -> Cause:
+        flag = f"--ranks {ranks}" if self.central else f"ranks={ranks} in its --pod, or --pod-ranks {ranks}"
+        return Cause(Code.WRONG_RANKS, f"Give {flag}.")
+
+    @property
+    def _topic(self) -> str:
+        return make_topic(self.pod.id, self.model).decode()
+
+    @property
+    def _events_port(self) -> int:
+        endpoint = self.central or self.pod.events
+        return endpoint.address.port if endpoint else _EVENTS_PORT
+
+    @property
+    def _replay_port(self) -> int:
+        endpoint = self.pod.replay or self.facts.replay
+        return endpoint.address.port if endpoint else self._events_port + _REPLAY_OFFSET
+
+    def _on_pod(self, port: int) -> str:
+        return f"{self.pod.id.rpartition(':')[0]}:{port}"
+
+    def _dialled(self, port: int) -> str:
+        return f"{self.pod.url},events=tcp://{self._on_pod(port)}"
+
+    def _event_flags(self) -> str:
+        central = str(self.central)
+        if self.central and self.central.address.host in ANY_HOST:
+            central = f"tcp://ROUTER_HOST:{self._events_port}"
+        if self.facts.engine is Engine.WORKER:
+            return f"--events-to {central}" if self.central else f"--events tcp://{self._on_pod(self._events_port)}"
+        config: dict[str, object] = {"enable_kv_cache_events": True} if self.facts.engine is Engine.VLLM else {}
+        config |= {"publisher": "zmq", "endpoint": central if self.central else f"tcp://*:{self._events_port}"}
+        config |= {"replay_endpoint": f"tcp://*:{self._replay_port}"} | ({"topic": self._topic} if self.central else {})
+        return f"--kv-events-config {shlex.quote(json.dumps(config))}"

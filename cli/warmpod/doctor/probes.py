@@ -1,0 +1,114 @@
+"""Sends probes to one pod, and waits for their events."""
+
+import asyncio
+import random
+import secrets
+import time
+from array import array
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import msgspec
+
+from warmpod.doctor.witnesses import Sighting, Witness
+from warmpod_indexer.fleet.calls import EngineError
+from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Pod
+from warmpod_indexer.prompt import Prompt
+
+# Every vocabulary has these, and few use them for anything special.
+_IDS = range(110, 250)
+_LARGEST_USUAL_BLOCK = 128
+_ANSWER_SECONDS = 60.0
+_POLL_SECONDS = 0.05
+# A publisher drops what it sends before a subscription has reached it, so a first probe may go unheard.
+_WAIT_SHARES = (0.1, 0.3, 0.6)
+
+
+class ProbeRefused(Exception):
+    pass
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+
+
+class _Answer(msgspec.Struct):
+    usage: Usage | None = None
+
+
+class Outcome(NamedTuple):
+    probe: Prompt
+    sighting: Sighting | None
+    shows_salt: bool
+    cached_tokens: int | None
+    """What the pod reported for the second sending."""
+
+
+@dataclass(frozen=True)
+class Prober:
+    fleet: Fleet
+    pod: Pod
+    witness: Witness | None
+    block_size: int | None
+    wait: float
+
+    async def probe(self, model: str, rank: int | None, *, adapter: bool = False) -> Outcome:
+        """Sends a new prompt, waits for its event, and sends it again. Raises `ProbeRefused`."""
+        sent: list[Prompt] = []
+        seen = None
+        for share in _WAIT_SHARES:
+            sent.append(self._new_prompt(model))
+            await self._send(sent[-1], rank)
+            if self.witness is None or (seen := await self._watch(self.witness, sent, adapter, share * self.wait)):
+                break
+        probe, sighting, shows_salt = seen or (sent[-1], None, False)
+        return Outcome(probe, sighting, shows_salt, (await self._send(probe, rank)).cached_tokens)
+
+    async def ask(self, path: str, body: dict[str, Any], rank: int | None = None) -> Usage:
+        headers = None if rank is None else {"X-data-parallel-rank": str(rank)}
+        try:
+            reply = await self.fleet.call(self.pod, "POST", path, body | {"max_tokens": 1}, _ANSWER_SECONDS, headers)
+        except EngineError as error:
+            raise ProbeRefused(f"{path}: {error}") from None
+        try:
+            if reply.status == 200:
+                return msgspec.json.decode(reply.body, type=_Answer).usage or Usage()
+        except (ValueError, RecursionError):
+            pass
+        raise ProbeRefused(f"{path} answered {reply.status}: {reply.body[:200].decode(errors='replace')}")
+
+    def _new_prompt(self, model: str) -> Prompt:
+        # The last token is always computed, and some engines hold one more block back.
+        length = 2 * max(self.block_size or _LARGEST_USUAL_BLOCK, 16) + 2
+        if self.pod.models and self.pod.models.max_model_len:
+            length = max(1, min(length, self.pod.models.max_model_len - 1))
+        return Prompt(model, array("Q", random.choices(_IDS, k=length)), f"doctor-{secrets.token_hex(8)}")
+
+    async def _send(self, probe: Prompt, rank: int | None) -> Usage:
+        body = {"model": probe.model, "prompt": probe.tokens.tolist(), "cache_salt": probe.salt}
+        return await self.ask("/v1/completions", body, rank)
+
+    async def _watch(
+        self, witness: Witness, sent: list[Prompt], adapter: bool, seconds: float
+    ) -> tuple[Prompt, Sighting, bool] | None:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+            for probe in sent:
+                # An old engine's events leave the salt out, so the probe shows as if it had none.
+                for shown in (probe, replace(probe, salt=None)):
+                    if await witness.sightings(shown, adapter):
+                        await asyncio.sleep(_POLL_SECONDS)  # Its blocks may come in several batches.
+                        if sightings := await witness.sightings(shown, adapter):
+                            return probe, sightings[0], shown is probe
+        return None

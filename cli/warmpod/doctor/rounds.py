@@ -1,0 +1,117 @@
+"""Finds the pods, and has each examined."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator
+
+import zmq
+import zmq.asyncio
+from prometheus_client import CollectorRegistry
+
+from warmpod.doctor.exam import Central, Clinic, Exam
+from warmpod.doctor.facts import Facts, read_facts
+from warmpod.doctor.findings import Cause, Code, Finding, PodReport, Report, failure, warning
+from warmpod.doctor.fixes import ANY_HOST
+from warmpod.doctor.settings import ROUTER_ADMIN, DoctorSettings
+from warmpod.doctor.token_check import TokenCheck
+from warmpod.doctor.wiring import colliding_ports
+from warmpod.doctor.witnesses import EventSockets, RunningIndexer
+from warmpod_indexer.client.asynchronous import AsyncClient
+from warmpod_indexer.client.common import ClientError
+from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Pod
+from warmpod_indexer.streams.sockets import Curve
+from warmpod_proto.addresses import Address
+from warmpod_proto.security import read_secret
+
+_PODS_AT_ONCE = 32
+_DISCOVERY_SECONDS = 30.0
+
+
+async def examine_fleet(settings: DoctorSettings) -> Report:
+    general: list[Finding] = []
+    async with contextlib.AsyncExitStack() as stack:
+        context = zmq.asyncio.Context()
+        stack.callback(context.destroy, 0)
+        curve = settings.curve_key_file and Curve(settings.curve_key_file)
+        sockets = EventSockets(context, curve, settings.wait)
+        fleet = await stack.enter_async_context(Fleet(settings, CollectorRegistry()))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(fleet.settled(), _DISCOVERY_SECONDS)
+        pods = list(fleet.pods.values())
+        if not pods:
+            fix = "Check --selector, --namespace and --dns, and that the pods are Ready. --log-level debug tells more."
+            general.append(failure("Discovery found no pod.", Cause(Code.NO_PODS, fix)))
+        central = None
+        if (settings.events or settings.indexer) and any(pod.spec.events is None for pod in pods):
+            central = await stack.enter_async_context(_central(settings, sockets, general))
+        reports = await _examine(
+            Clinic(fleet, sockets, TokenCheck(fleet, settings.tokenizer), central, settings.wait), pods
+        )
+    return Report(bool(pods) and all(report.ok for report in reports), reports, general)
+
+
+async def _examine(clinic: Clinic, pods: list[Pod]) -> list[PodReport]:
+    reports = {pod.id: PodReport(pod.id) for pod in pods}
+    facts: dict[str, Facts] = {}
+    turns = asyncio.Semaphore(_PODS_AT_ONCE)
+
+    async def examine(pod: Pod) -> None:
+        async with turns:
+            if not pod.healthy or (served := pod.models) is None:
+                fix = "Check its address, and that it has finished starting. For a key, give --engine-api-key-file."
+                evidence = f"The pod is not healthy: {pod.problem or 'it has not answered yet'}."
+                reports[pod.id].add(failure(evidence, Cause(Code.UNREACHABLE, fix)))
+                return
+            reports[pod.id].model = served.names[0]
+            facts[pod.id] = await read_facts(clinic.fleet, pod)
+            await Exam(clinic, pod, served, facts[pod.id], reports[pod.id]).run()
+
+    async with asyncio.TaskGroup() as group:
+        for pod in pods:
+            group.create_task(examine(pod))
+    # Also for a pod that is down, since an engine whose ports collide does not start.
+    for pod_id, finding in colliding_ports([pod.spec for pod in pods], facts):
+        reports[pod_id].add(finding)
+    return list(reports.values())
+
+
+@contextlib.asynccontextmanager
+async def _central(settings: DoctorSettings, sockets: EventSockets, general: list[Finding]) -> AsyncIterator[Central]:
+    """A running indexer that is named is asked. Else we take its place at --events, or find that it is there."""
+    endpoint, ranks = settings.events, settings.ranks if settings.events else None
+    async with contextlib.AsyncExitStack() as stack:
+        client = await stack.enter_async_context(_client(settings))
+        problem = await _problem_with(client) if settings.indexer or settings.admin else None
+        if endpoint and (problem or not (settings.indexer or settings.admin)):
+            try:
+                subscriber = await stack.enter_async_context(sockets.subscribed(endpoint, settings.ranks, bind=True))
+            except zmq.ZMQError as error:
+                problem = problem or await _problem_with(client)
+                problem = problem and f"{endpoint} cannot be bound ({os.strerror(error.errno or 0)}), and {problem}"
+            else:
+                yield Central(endpoint, ranks, subscriber)
+                return
+        if problem:
+            fix = "Name the running router with --admin, or the indexer with --indexer, and give its token file."
+            general.append(warning(f"Events were not checked: {problem}.", Cause(Code.EVENTS_UNSEEN, fix)))
+        yield Central(endpoint, ranks, None if problem else RunningIndexer(client))
+
+
+def _client(settings: DoctorSettings) -> AsyncClient:
+    if settings.indexer:
+        token = read_secret(settings.indexer_token_file, "--indexer-token-file")
+        return AsyncClient(str(settings.indexer[0]), token=token, tls=settings.indexer_tls(), timeout=settings.wait)
+    admin, tls = settings.admin or ROUTER_ADMIN, settings.admin_tls()
+    address = Address("localhost", admin.port) if admin.host in ANY_HOST else admin
+    token = read_secret(settings.admin_token_file, "--admin-token-file")
+    return AsyncClient(f"{'https' if tls else 'http'}://{address}", token=token, tls=tls, timeout=settings.wait)
+
+
+async def _problem_with(client: AsyncClient) -> str | None:
+    try:
+        await client.pods()
+    except ClientError as error:
+        return f"the running indexer cannot be asked: {error.message.rstrip('.')}"
+    return None

@@ -1,0 +1,119 @@
+"""Reasons from evidence to causes, for the way of events from a pod to the router. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum, auto
+
+from warmpod.doctor.facts import Facts
+from warmpod.doctor.findings import Cause, Code, Finding, failure
+from warmpod.doctor.fixes import Fixes
+from warmpod_indexer.pods import PodSpec
+from warmpod_proto.addresses import Address, Endpoint
+from warmpod_proto.framing import parse_topic
+
+
+class Link(Enum):
+    """How far dialling a pod's event port got."""
+
+    CLOSED = auto()
+    NOT_A_PUBLISHER = auto()
+    SUBSCRIBED = auto()
+
+
+def colliding_ports(pods: Sequence[PodSpec], facts: Mapping[str, Facts]) -> Iterator[tuple[str, Finding]]:
+    """Rank r takes port + r for both of its sockets. Yields each pod that shares a port, with itself or another."""
+    users: defaultdict[Address, list[tuple[str, str]]] = defaultdict(list)
+    widths = {}
+    for pod in pods:
+        told = facts.get(pod.id, Facts())
+        widths[pod.id] = ranks = max(pod.ranks, told.ranks or 1)
+        users[pod.address].append((pod.id, "the HTTP port"))
+        bound = {
+            "events": pod.events or _on_pod(pod, told.events if told.binds else None),
+            "replay": pod.replay or _on_pod(pod, told.replay),
+        }
+        for name, endpoint in bound.items():
+            for rank in range(ranks if endpoint else 0):
+                assert endpoint is not None
+                users[endpoint.for_rank(rank).address].append((pod.id, f"rank {rank}'s {name} port"))
+    reported = set()
+    for address, sharers in users.items():
+        for pod_id in {pod_id for pod_id, _ in sharers if len(sharers) > 1} - reported:
+            reported.add(pod_id)
+            roles = " and ".join(role if user == pod_id else f"{role} of {user}" for user, role in sharers[:2])
+            apart = max(widths[user] for user, _ in sharers)
+            fix = f"Rank r takes port + r. Put the events= and replay= ports on one host at least {apart} apart, "
+            causes = [Cause(Code.RANK_PORTS_COLLIDE, fix + "in --pod and in the engine's flags.")] if apart > 1 else []
+            own = Cause(Code.WRONG_PORT, "Give each events= and replay= in --pod the port that its engine binds.")
+            yield pod_id, failure(f"{address} is both {roles}.", *(causes or [own]))
+
+
+def wrong_topic(fixes: Fixes, topic: str, names: Sequence[str]) -> Finding | None:
+    """For a pod that connects, the topic is all that tells whose events they are."""
+    pod, model = parse_topic(topic.encode()) or (None, None)
+    if pod is None:
+        return failure(f"Its topic is {topic!r}, not kv@<pod id>@<model>.", fixes.wrong_topic())
+    if not is_name_of(fixes.pod, pod):
+        return failure(f"Its topic {topic!r} names the pod {pod}, not {fixes.pod.id}.", fixes.wrong_topic())
+    if model not in names:
+        return failure(f"Its topic {topic!r} names a model that it does not serve.", fixes.wrong_topic())
+    return None
+
+
+def is_name_of(pod: PodSpec, name: str) -> bool:
+    return name in (pod.id, pod.address.host)
+
+
+def silence(fixes: Fixes, rank: int, link: Link | None, cache_hit: bool, topics_seen: bool) -> Finding:
+    """Why no event came for a probe. `link` is None if the pod was not dialled."""
+    pod, facts = fixes.pod, fixes.facts
+    if facts.publishes is False:
+        return failure("The engine says that it publishes no KV events.", fixes.events_off())
+    # With caching off nothing is published, however well the sockets are set up.
+    caching = [] if cache_hit or facts.prefix_caching else [fixes.caching_off()]
+    if fixes.central:
+        return _central_silence(fixes, fixes.central.for_rank(rank), caching, topics_seen)
+    if pod.events is None:
+        if facts.events:
+            return failure(f"The engine connects to {facts.events}, and no --events is given.", fixes.bind_connect())
+        evidence = "No event port is given for this pod, and the engine tells of none."
+        return failure(evidence, fixes.events_off())
+    return _dialled_silence(fixes, pod.events.for_rank(rank), link, caching)
+
+
+def _dialled_silence(fixes: Fixes, dialled: Endpoint, link: Link | None, caching: list[Cause]) -> Finding:
+    facts, given = fixes.facts, fixes.pod.events
+    evidence = {
+        Link.NOT_A_PUBLISHER: f"What listens on {dialled} does not answer as an event publisher.",
+        Link.SUBSCRIBED: f"{dialled} took the subscription, and sent no event for the probe.",
+    }.get(link or Link.CLOSED, f"Nothing accepts a connection on {dialled}.")
+    key = [fixes.wrong_key()] if link is Link.NOT_A_PUBLISHER else []
+    if facts.events is None or given is None:
+        if link is Link.CLOSED:
+            return failure(evidence, fixes.events_off(), fixes.bind_connect(), fixes.wrong_port())
+        return failure(evidence, fixes.wrong_port(), *(key or caching))
+    port = facts.events.address.port
+    if not facts.binds:
+        return failure(f"{evidence} The engine connects to {facts.events}.", fixes.bind_connect(), *key)
+    if port != given.address.port:
+        return failure(f"{evidence} The engine binds port {port}.", fixes.wrong_port(port), *key)
+    if link is Link.CLOSED:
+        return failure(f"{evidence} The engine says that it binds that port.", fixes.blocked())
+    return failure(evidence, *(key or caching or [fixes.wrong_port()]))
+
+
+def _central_silence(fixes: Fixes, central: Endpoint, caching: list[Cause], topics_seen: bool) -> Finding:
+    facts, evidence = fixes.facts, f"No event for the probe came to {central}."
+    if facts.events is None:
+        topic = [] if topics_seen else [fixes.wrong_topic()]
+        return failure(evidence, fixes.events_off(), fixes.bind_connect(), fixes.wrong_port(), *topic, *caching)
+    if facts.binds:
+        return failure(f"{evidence} The engine binds {facts.events}.", fixes.bind_connect())
+    evidence += f" The engine connects to {facts.events}."
+    if fixes.central and facts.events.address.port != fixes.central.address.port:
+        return failure(evidence, fixes.wrong_port())
+    return failure(evidence, fixes.wrong_port(), fixes.blocked(), *caching)
+
+
+def _on_pod(pod: PodSpec, endpoint: Endpoint | None) -> Endpoint | None:
+    return endpoint and Endpoint(Address(pod.address.host, endpoint.address.port))
