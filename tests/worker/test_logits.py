@@ -78,6 +78,12 @@ def test_configs_as_transformers_4_wrote_them_give_the_same_logits(models, tmp_p
     assert_close(logits_along(load_backend(folder), prompt, FIRST)[0], logits)
 
 
+def test_the_plain_product_of_other_devices_matches_too(models):
+    prompt, logits = expected(models / "qwen2")
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        assert_close(logits_along(load_backend(models / "qwen2"), prompt, FIRST, prefill_tokens=7)[0], logits)
+
+
 @pytest.mark.parametrize("name", ["qwen3", "gemma3n"])
 def test_bfloat16_stays_near(models, name):
     prompt, logits = expected(models / name)

@@ -77,7 +77,7 @@ class PagedStore(KVStore):
         if new is not None:
             buffer.index_copy_(0, self._written, new)
         for rows, slots, mask in self._gathers[layer.window]:
-            cached = buffer.index_select(0, slots.view(-1)).unflatten(0, slots.shape).permute(2, 0, 3, 1, 4)
+            cached = buffer.index_select(0, slots.view(-1)).view(*slots.shape, *buffer.shape[1:]).permute(2, 0, 3, 1, 4)
             output[rows] = _attention(queries[rows], cached[0], cached[1], mask, scale)
         return output
 

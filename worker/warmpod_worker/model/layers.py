@@ -11,6 +11,7 @@ from torch.nn import functional
 from warmpod_worker.model.checkpoint import Checkpoint
 from warmpod_worker.model.config import LayerConfig, ModelConfig
 from warmpod_worker.model.kv_layout import LayerKV
+from warmpod_worker.model.matrix import Matrix
 from warmpod_worker.model.step import Step
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -23,10 +24,11 @@ class Linear:
     """One or more projections of the same input, fused into one product. Adapters still target each by its name."""
 
     def __init__(self, checkpoint: Checkpoint, inputs: int, outputs: dict[str, int]) -> None:
-        self._weight = torch.cat([checkpoint.take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
-        self._bias = None
+        weight = torch.cat([checkpoint.take(f"{name}.weight", size, inputs) for name, size in outputs.items()])
+        bias = None
         if any(f"{name}.bias" in checkpoint for name in outputs):
-            self._bias = torch.cat([checkpoint.take(f"{name}.bias", size) for name, size in outputs.items()])
+            bias = torch.cat([checkpoint.take(f"{name}.bias", size) for name, size in outputs.items()])
+        self._matrix = Matrix(weight, bias)
         self._columns: dict[str, slice] = {}
         start = 0
         for name, size in outputs.items():
@@ -36,7 +38,7 @@ class Linear:
             start += size
 
     def __call__(self, x: Tensor, step: Step) -> Tensor:
-        output = functional.linear(x, self._weight, self._bias)
+        output = self._matrix(x)
         for rows, adapter in step.adapters:
             for target, columns in self._columns.items():
                 if low_rank := adapter.get(target):
@@ -106,10 +108,11 @@ class Vocabulary:
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
         shape = (config.vocab_size, config.hidden_size)
-        self._embedding = self._head = checkpoint.take(f"{checkpoint.prefix}embed_tokens.weight", *shape)
+        self._embedding = head = checkpoint.take(f"{checkpoint.prefix}embed_tokens.weight", *shape)
         if not config.tie_word_embeddings:
             nested = "language_model.lm_head.weight"
-            self._head = checkpoint.take(nested if nested in checkpoint else "lm_head.weight", *shape)
+            head = checkpoint.take(nested if nested in checkpoint else "lm_head.weight", *shape)
+        self._head = Matrix(head, shared=head is self._embedding)
         self._norm = Norm(checkpoint, f"{checkpoint.prefix}norm", config.hidden_size, config)
         self._cap = config.final_logit_softcapping
 
@@ -117,5 +120,5 @@ class Vocabulary:
         return self._embedding[tokens]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = functional.linear(self._norm(hidden), self._head).float()
+        logits = self._head(self._norm(hidden)).float()
         return (logits / self._cap).tanh() * self._cap if self._cap else logits
