@@ -34,9 +34,9 @@ class PrefixTree(Generic[Holder]):
         self.blocks: dict[Holder, int] = {}
         """The distinct blocks of each holder."""
 
-    def path(self, keys: Keys) -> list[tuple[int, dict[Holder, int]]]:
-        """The holders of ever longer prefixes of `keys`, each with the length of that prefix in blocks."""
-        return [(depth, node.holders) for node, depth, _ in self._walk(keys)]
+    def path(self, keys: Keys) -> list[tuple[int, Node[Holder]]]:
+        """The nodes of ever longer prefixes of `keys`, each with the length of that prefix in blocks."""
+        return [(depth, node) for node, depth, _ in self._walk(keys)] if self.blocks else []
 
     def add(self, keys: Keys, holder: Holder) -> Node[Holder]:
         """Returns the handle with which to remove this chain."""
@@ -94,6 +94,15 @@ class PrefixTree(Generic[Holder]):
         node.keys, node.parent = node.keys[length:], head
         head.children[node.keys[0]] = node
         return head
+
+
+def held_blocks(path: list[tuple[int, Node[Holder]]], holder: Holder) -> int:
+    held = 0
+    for depth, node in path:
+        if holder not in node.holders:
+            break
+        held = depth
+    return held
 
 
 def _common_length(run: Keys, keys: Keys, start: int) -> int:
