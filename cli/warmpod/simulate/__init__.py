@@ -1,0 +1,1 @@
+"""`warmpod simulate`: the real policies, index, scheduler and block manager on a virtual clock."""

@@ -1,0 +1,137 @@
+"""The `simulate` command: reads the traffic, makes the runs that the options ask for, and reports them."""
+
+import dataclasses
+import logging
+from pathlib import Path
+from typing import get_args
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from warmpod.options import suggestion
+from warmpod.simulate import plot, report, search
+from warmpod.simulate.bound import pooled_bound
+from warmpod.simulate.report import Row
+from warmpod.simulate.results import Result
+from warmpod.simulate.settings import Goal, SimulateSettings
+from warmpod.simulate.simulation import simulate
+from warmpod.simulate.trace import read_trace
+from warmpod.simulate.traffic import Traffic
+from warmpod.simulate.workloads import WORKLOADS, generate
+from warmpod_indexer.keys import NATIVE, TWIN_NOTICE
+from warmpod_proto.errors import UsageError
+from warmpod_router.decision.settings import PolicyName
+
+log = logging.getLogger(__name__)
+
+_WORKLOAD_REQUESTS = 4000
+_PLOTTED_LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)
+
+
+def run(settings: SimulateSettings) -> int:
+    if settings.plot:
+        plot.check_can_plot(settings.plot)
+    traffic = load_traffic(settings)
+    if not NATIVE:
+        log.warning(TWIN_NOTICE)
+    policies: list[PolicyName] = list(dict.fromkeys(settings.policy or get_args(PolicyName)))
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        study = _Study(traffic, settings, progress)
+        bound = study.bound(settings.pods)
+        rows = [study.search(policy, settings.slo) if settings.slo else study.row(policy) for policy in policies]
+        curves = {str(policy): study.curve(policy) for policy in policies if settings.plot}
+    if settings.json:
+        print(*(report.json_line(row, settings) for row in rows), sep="\n")
+    else:
+        report.print_table(rows, bound, traffic, settings)
+    if settings.plot:
+        label = "requests per second" if traffic.duration else "speed"
+        plot.draw(
+            settings.plot, report.describe(traffic, dataclasses.replace(settings, find="load")), label, curves, bound
+        )
+    return 0
+
+
+def load_traffic(settings: SimulateSettings) -> Traffic:
+    name, path = settings.trace, Path(settings.trace).expanduser()
+    if name in WORKLOADS:
+        traffic = generate(name, settings.requests or _WORKLOAD_REQUESTS, settings.seed)
+    elif name == "-" or path.exists():
+        traffic = read_trace(path, settings.hash_tokens, settings.requests)
+    else:
+        raise UsageError(
+            f"{name!r} is neither a file nor a built-in workload ({', '.join(WORKLOADS)}).{suggestion(name, WORKLOADS)}"
+        )
+    block_size = settings.block_size or traffic.block_size
+    if settings.cache_tokens < block_size:
+        raise UsageError(
+            f"--cache-tokens is less than one block of {block_size} tokens. Raise it, or lower --block-size."
+        )
+    traffic, cut = traffic.cut_to(settings.cache_tokens // block_size * block_size)
+    if cut:
+        log.warning("%d requests are longer than a pod's cache (--cache-tokens), and were cut to fit", cut)
+    return traffic
+
+
+class _Study:
+    """The runs of one command, behind one progress bar."""
+
+    def __init__(self, traffic: Traffic, settings: SimulateSettings, progress: Progress) -> None:
+        self._traffic = traffic
+        self._settings = settings
+        self._progress = progress
+        self._task = progress.add_task("", total=len(traffic.arrivals))
+        self._bounds: dict[int, Result] = {}
+        self._results: dict[tuple[PolicyName, float], Result] = {}
+
+    def bound(self, pods: int) -> Result:
+        if pods not in self._bounds:
+            self._progress.reset(self._task, description="one pooled cache")
+            self._bounds[pods] = pooled_bound(self._traffic, self._setup(pods, self._settings.speed))
+        return self._bounds[pods]
+
+    def row(self, policy: PolicyName) -> Row:
+        pods, speed = self._settings.pods, self._settings.speed
+        return Row(policy, self._result(policy, speed), pods, speed, self.bound(pods))
+
+    def curve(self, policy: PolicyName) -> dict[float, Result]:
+        rate = len(self._traffic.arrivals) / self._traffic.duration if self._traffic.duration else 1.0
+        speeds = [self._settings.speed * load for load in _PLOTTED_LOADS]
+        return {rate * speed: self._result(policy, speed) for speed in speeds}
+
+    def search(self, policy: PolicyName, goal: Goal) -> Row:
+        pods, speed, found = self._settings.pods, self._settings.speed, None
+        if self._settings.find == "pods":
+            if self._within_reach(goal, search.MOST_PODS):
+                found = search.fewest_pods(pods, lambda count: self._run(policy, count, speed, goal))
+            pods = int(found.value) if found else pods
+        else:
+            if self._within_reach(goal, pods):
+                found = search.highest_speed(speed, lambda value: self._run(policy, pods, value, goal))
+            speed = found.value if found else speed
+        return Row(policy, found and found.result, pods, speed, self.bound(pods), bool(found and found.at_limit))
+
+    def _within_reach(self, goal: Goal, pods: int) -> bool:
+        # The margin is for the rare policy that keeps better blocks than one LRU cache would.
+        return bool(getattr(self.bound(pods), goal.measure) < 1.2 * goal.seconds)
+
+    def _result(self, policy: PolicyName, speed: float) -> Result:
+        if (policy, speed) not in self._results:
+            result = self._run(policy, self._settings.pods, speed, None)
+            assert result is not None
+            self._results[policy, speed] = result
+        return self._results[policy, speed]
+
+    def _run(self, policy: PolicyName, pods: int, speed: float, goal: Goal | None) -> Result | None:
+        self._progress.reset(self._task, description=f"{policy}, {pods} pods, speed {speed:.3g}")
+        setup = self._setup(pods, speed)
+        return simulate(
+            self._traffic, setup, policy, goal, lambda ended: self._progress.update(self._task, completed=ended)
+        )
+
+    def _setup(self, pods: int, speed: float) -> SimulateSettings:
+        """A fleet of another size has the same share of slow pods."""
+        slow_pods = round(self._settings.slow_pods * pods / self._settings.pods)
+        return dataclasses.replace(self._settings, pods=pods, speed=speed, slow_pods=slow_pods)

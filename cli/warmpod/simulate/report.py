@@ -1,0 +1,80 @@
+"""Prints results, as a table or as JSON lines."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from warmpod.simulate.results import Result
+from warmpod.simulate.settings import SimulateSettings
+from warmpod.simulate.traffic import Traffic
+
+_TIMES = {"ttft_mean": "TTFT\nmean", "ttft_p50": "p50", "ttft_p90": "p90", "ttft_p99": "p99", "e2e_mean": "e2e\nmean"}
+
+
+class Row(NamedTuple):
+    policy: str
+    result: Result | None
+    """None if no load or fleet size met the goal."""
+    pods: int
+    speed: float
+    bound: Result
+    at_limit: bool = False
+
+
+def json_line(row: Row, settings: SimulateSettings) -> str:
+    fields = msgspec.structs.asdict(row.result) if row.result else dict.fromkeys(Result.__struct_fields__)
+    fields |= {"policy": row.policy, "pods": row.pods, "speed": row.speed, "simulated": True}
+    fields |= {"bound_hit_rate": row.bound.hit_rate, "bound_ttft_mean": row.bound.ttft_mean}
+    if settings.slo:
+        fields |= {"slo": str(settings.slo), "slo_met": row.result is not None}
+        if row.result is None:
+            fields["pods" if settings.find == "pods" else "speed"] = None
+    rounded = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in fields.items()}
+    return msgspec.json.encode(rounded).decode()
+
+
+def describe(traffic: Traffic, settings: SimulateSettings) -> str:
+    pods = "pods" if settings.find == "pods" else f"{settings.pods:,} pod{'s' * (settings.pods != 1)}"
+    return f"Simulated: {traffic.name}, {len(traffic.arrivals):,} requests, {pods} of {settings.cache_tokens:,} tokens"
+
+
+def print_table(rows: Sequence[Row], bound: Result, traffic: Traffic, settings: SimulateSettings) -> None:
+    goal, finds_speed = settings.slo, settings.slo is not None and settings.find == "load"
+    heading = describe(traffic, settings)
+    if traffic.duration and not finds_speed:
+        heading += f", {len(traffic.arrivals) / traffic.duration * settings.speed:,.1f} requests/s"
+    if goal:
+        heading += f"\nThe {'highest --speed' if finds_speed else 'fewest --pods'} with {goal} s or less"
+    refusals = any(row.result and row.result.refused for row in rows)
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("policy", no_wrap=True)
+    found = [] if goal is None else ["speed" if finds_speed else "pods"]
+    for name in [*found, "hit\nrate", *_TIMES.values(), *["refused"] * refusals]:
+        table.add_column(name, justify="right", overflow="fold")
+    for row in rows:
+        value = f"{'≥' * row.at_limit}{row.speed:.3g}" if finds_speed else str(row.pods)
+        if row.result is None:
+            table.add_row(row.policy, "none")
+        else:
+            table.add_row(
+                row.policy, *[value] * len(found), *_cells(row.result), *[f"{row.result.refused:,}"] * refusals
+            )
+    table.add_row(bound.policy, *["" if finds_speed else str(settings.pods)] * len(found), *_cells(bound), style="dim")
+    console = Console(highlight=False)
+    console.print(Text(heading), soft_wrap=True)
+    console.print(table)
+    console.print("Times are in seconds. TTFT is the time to first token; e2e is to the last.", style="dim")
+    console.print("The last row is the bound: all caches as one, and no request ever waits.", style="dim")
+
+
+def _cells(result: Result) -> list[str]:
+    times = (getattr(result, measure) for measure in _TIMES)
+    return [
+        f"{result.hit_rate:.1%}",
+        *(f"{t:.3f}" if t < 10 else f"{t:.1f}" if t < 1000 else f"{t:,.0f}" for t in times),
+    ]

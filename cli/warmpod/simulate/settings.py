@@ -1,0 +1,88 @@
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from warmpod_proto.errors import UsageError
+from warmpod_router.decision.settings import PolicyName
+from warmpod_worker.engine.cost_model import CostSettings
+
+_GOAL = re.compile(r"(?:(?:(ttft|e2e)[_-])?(mean|p50|p90|p99) *(?:<=|[=<:]) *)?(\d*\.?\d+) *(ms|s)?", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Goal:
+    measure: str
+    """A field of a result, such as `ttft_p90`."""
+    seconds: float
+
+    METAVAR = "GOAL"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = _GOAL.fullmatch(text)
+        measure = f"{match[1] or 'ttft'}_{match[2] or 'p90'}".lower() if match else ""
+        if not match or not float(match[3]) or (measure.startswith("e2e") and measure != "e2e_mean"):
+            raise ValueError(
+                f"expected ttft_mean, ttft_p50, ttft_p90, ttft_p99 or e2e_mean, then = and seconds above 0, "
+                f"as in ttft_p90=2, not {text!r}"
+            )
+        return cls(measure, float(match[3]) / (1000 if (match[4] or "").lower() == "ms" else 1))
+
+    def __str__(self) -> str:
+        return f"{self.measure}={self.seconds:g}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup(CostSettings):
+    """The simulated fleet, and how fast the traffic comes."""
+
+    pods: Annotated[int, "Pods in the fleet.", "positive"] = 8
+    cache_tokens: Annotated[int, "The KV cache of each pod, in tokens.", "positive"] = 1_000_000
+    speed: Annotated[float, "Divides arrival times: 2 doubles the load.", "positive"] = 1.0
+    block_size: Annotated[
+        int | None, "Tokens in a block. By default 128, or --hash-tokens for a trace. Smaller is slower.", "positive"
+    ] = None
+    max_sequences: Annotated[int, "Requests that a pod runs at once.", "positive"] = 256
+    prefill_tokens: Annotated[int, "Prompt tokens that a pod computes in one step.", "positive"] = 8192
+    max_adapters: Annotated[int | None, "Adapters that a pod runs at once. No limit by default.", "positive"] = None
+    slow_pods: Annotated[int, "How many of the pods are slower."] = 0
+    slowdown: Annotated[float, "How many times longer the slower pods take.", "positive"] = 2.0
+    routers: Annotated[int, "Router replicas. Each request goes to one at random, and they share load.", "positive"] = 1
+    max_held: Annotated[int | None, "Requests that each router may hold before it refuses. No limit by default."] = None
+    event_delay_ms: Annotated[float, "Milliseconds from a pod's step until its KV events are in the index."] = 20.0
+    metrics_interval: Annotated[float, "Seconds between readings of each pod's metrics.", "positive"] = 1.0
+    estimated: Annotated[bool, "Pods publish no KV events, so the routers estimate their caches."] = False
+    stream: Annotated[bool, "Clients stream, so the routers see each answer's first byte."] = True
+    seed: Annotated[int, "The same seed gives the same result."] = 0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.slow_pods > self.pods:
+            raise UsageError(f"--slow-pods is {self.slow_pods}, but there are only {self.pods} pods")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulateSettings(Setup):
+    trace: Annotated[
+        str,
+        "A Mooncake JSONL file (- reads standard input), or a built-in workload: "
+        "shared-prefix, chat, agents, adapters, hot-prefix or unshared.",
+        "positional",
+    ]
+    policy: Annotated[tuple[PolicyName, ...], "The policies to compare. All of them by default."] = ()
+    requests: Annotated[
+        int | None, "Take only this many requests. By default all of a trace, or 4000 of a workload.", "positive"
+    ] = None
+    hash_tokens: Annotated[int, "Tokens that each of a trace's hash_ids stands for.", "positive"] = 512
+    json: Annotated[bool, "Print one JSON object per policy, a line each."] = False
+    plot: Annotated[Path | None, "Also draw latency against load, to this .png, .svg or .pdf file."] = None
+    slo: Annotated[Goal | None, "A latency goal in seconds, such as ttft_p90=2, to search for. See --find."] = None
+    find: Annotated[
+        Literal["load", "pods"], "What --slo finds: the highest load, or the fewest pods, that meets the goal."
+    ] = "load"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.find == "pods" and self.slo is None:
+            raise UsageError("--find pods needs a goal to meet, such as --slo ttft_p90=2")

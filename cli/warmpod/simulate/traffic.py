@@ -1,0 +1,63 @@
+"""Requests as the simulator takes them: shapes, with no text."""
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmpod_indexer.prompt import TokenIds
+
+
+class Piece(NamedTuple):
+    """A run of tokens. Pieces with the same id have the same content, and ids start at 1."""
+
+    id: int
+    length: int
+
+
+class Arrival(NamedTuple):
+    time: float
+    prompt: tuple[Piece, ...]
+    output: Piece
+    adapter: str | None = None
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(piece.length for piece in self.prompt)
+
+
+@dataclass(frozen=True)
+class Traffic:
+    name: str
+    arrivals: Sequence[Arrival]
+    """In order of time."""
+    block_size: int
+    """The coarsest block that loses next to no hits."""
+
+    @property
+    def duration(self) -> float:
+        return self.arrivals[-1].time - self.arrivals[0].time
+
+    def cut_to(self, tokens: int) -> tuple["Traffic", int]:
+        """The traffic with no request over `tokens`, and how many were cut. A prompt loses its end."""
+        arrivals, cut = list(self.arrivals), 0
+        for number, arrival in enumerate(arrivals):
+            if arrival.prompt_tokens + arrival.output.length > tokens + 1:
+                output = min(arrival.output.length, max(tokens + 1 - arrival.prompt_tokens, tokens // 2, 1))
+                prompt, left = [], tokens + 1 - output
+                for piece in arrival.prompt:
+                    prompt.append(Piece(piece.id, min(piece.length, left)))
+                    left -= prompt[-1].length
+                arrivals[number] = arrival._replace(prompt=tuple(prompt), output=Piece(arrival.output.id, output))
+                cut += 1
+        return Traffic(self.name, arrivals, self.block_size), cut
+
+
+def token_ids(pieces: Iterable[Piece]) -> TokenIds:
+    """Each piece becomes its id and then zeros. Blocks are keyed by their whole prefix, so that tells pieces apart."""
+    tokens = array("Q")
+    for piece in pieces:
+        if piece.length:
+            tokens.append(piece.id)
+            tokens.frombytes(bytes(tokens.itemsize * (piece.length - 1)))
+    return tokens
