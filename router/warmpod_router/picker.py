@@ -40,7 +40,7 @@ class Picker:
     def begin(self, path: str, request_id: str, traceparent: str | None, tracestate: str | None) -> Flight:
         """Each call must be followed by one of `end`."""
         self.in_flight += 1
-        span = self.tracer.start(path, traceparent, tracestate) if self.tracer else None
+        span = self.tracer.start(f"POST {path}", traceparent, tracestate) if self.tracer else None
         return Flight(request_id, path, time.monotonic(), span)
 
     def check_room(self) -> None:
