@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import resource
 import signal
 from collections.abc import Callable
@@ -105,6 +106,8 @@ async def _serve_until_signalled(
     try:
         async with serve(settings):
             serving = True
+            # A full collection over everything that start-up imported would stall requests for up to 60 ms.
+            gc.freeze()
             await stop.wait()
     except asyncio.CancelledError:
         if not stop.is_set():
