@@ -1,0 +1,93 @@
+"""`warmpod demo`, from the checkout and from what a user would install."""
+
+import re
+import signal
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from tests.support.models import SMOLLM2
+from tests.support.processes import Process, wait_until, warmpod
+
+ROOT = Path(__file__).parents[2]
+
+
+def row(output, label):
+    """Round robin's figure and the default's."""
+    return [
+        int(figure.replace(",", ""))
+        for figure in re.findall(r"([\d,]+)(?:%| ms| of)", re.search(f"{label}.*", output)[0])
+    ]
+
+
+def children(process):
+    return [int(pid) for pid in Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()]
+
+
+def alive(pid):
+    try:
+        return "zombie" not in Path(f"/proc/{pid}/status").read_text()
+    except OSError:
+        return False
+
+
+def test_serve_keeps_the_fleet_up_until_ctrl_c():
+    with warmpod("demo", "--serve") as demo:
+        wait_until(lambda: "Ctrl-C" in demo.output() or not demo.running(), "the comparison", 170)
+        round_robin, default = row(demo.output(), "Cache hit rate")
+        assert default >= round_robin + 15
+
+        curl = re.search(r"curl .*", demo.output())[0]
+        answers = [subprocess.check_output(curl, shell=True, text=True) for _ in range(2)]
+        assert [int(re.search(r"x-warmpod-cached-tokens: (\d+)", answer)[1]) > 0 for answer in answers] == [False, True]
+        with urllib.request.urlopen(re.search(r"Status page: (\S+)", demo.output())[1]) as page:
+            assert page.headers.get_content_type() == "text/html"
+
+        fleet = children(demo)
+        demo.send(signal.SIGINT)
+        assert demo.wait() == 0
+        assert len(fleet) == 6
+        assert not any(map(alive, fleet))
+
+
+@pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_process_outlives_a_demo_that_is_stopped_early(signal_number):
+    with warmpod("demo", "--workers", 2) as demo:
+        wait_until(lambda: len(children(demo)) == 2, "the workers")
+        fleet = children(demo)
+        demo.send(signal_number)
+        assert demo.wait() != 0
+        wait_until(lambda: not any(map(alive, fleet)), "the workers' end")
+        assert "Traceback" not in demo.output()
+
+
+def test_a_real_model_runs_the_same_comparison():
+    with warmpod("demo", "--model", SMOLLM2) as demo:
+        assert demo.wait(170) == 0
+        round_robin, default = row(demo.output(), "Cache hit rate")
+        assert default > round_robin
+        assert "simulated" not in demo.output()
+
+
+def test_a_model_that_cannot_be_loaded_is_named(tmp_path):
+    with warmpod("demo", "--model", tmp_path, "--workers", 1) as demo:
+        assert demo.wait() == 2
+        assert re.search(f"the worker stopped: .*{tmp_path}", demo.output())
+
+
+@pytest.mark.timeout(480)
+def test_a_wheel_built_from_git_runs_the_demo_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
+    pip = [sys.executable, "-m", "pip", "--quiet", "--python", tmp_path / "venv/bin/python"]
+    subprocess.run([*pip, "wheel", "--no-deps", f"git+{ROOT.as_uri()}"], cwd=tmp_path, check=True)
+    (wheel,) = tmp_path.glob("warmpod-*.whl")
+    subprocess.run([*pip, "install", wheel], cwd=tmp_path, check=True)
+    assert list(tmp_path.glob("venv/lib/*/site-packages/warmpod_indexer/_native*.so"))
+
+    with Process(tmp_path / "venv/bin/warmpod", "demo", cwd=tmp_path) as demo:
+        assert demo.wait(170) == 0
+        round_robin, default = row(demo.output(), "Cache hit rate")
+        assert default > round_robin
