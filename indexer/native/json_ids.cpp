@@ -1,52 +1,72 @@
 #include "json_ids.h"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 namespace warmpod {
 namespace {
 
 constexpr u64 EACH_BYTE = 0x0101010101010101;
+constexpr size_t STRETCH = 512;
 
 bool is_digit(char byte) { return byte >= '0' && byte <= '9'; }
 
 bool has(std::string_view text, size_t at, char byte) { return at < text.size() && text[at] == byte; }
 
-// The top bit of each byte of `word` that equals `byte`.
-u64 bytes_equal(u64 word, char byte) {
-    word ^= EACH_BYTE * byte;
-    return ~(((word & EACH_BYTE * 0x7F) + EACH_BYTE * 0x7F) | word) & EACH_BYTE * 0x80;
-}
-
 // A bit for each comma among 64 bytes.
 u64 find_commas(const char* text) {
     u64 commas = 0;
-    for (int word = 0; word < 8; ++word)
-        commas |= ((bytes_equal(load<u64>(text + 8 * word), ',') >> 7) * 0x0102040810204080 >> 56) << 8 * word;
+#ifdef __SSE2__
+    for (int at = 0; at < 64; at += 16)
+        commas |= u64(_mm_movemask_epi8(_mm_cmpeq_epi8(load<__m128i>(text + at), _mm_set1_epi8(',')))) << at;
+#else
+    for (int at = 0; at < 64; ++at) commas |= u64{text[at] == ','} << at;
+#endif
     return commas;
 }
 
-// The quick way through ids of up to 8 digits that are each followed by a comma, with a space before or none.
-// Commas are found first, so that no id waits for the one before. Tells where the first other element starts.
-size_t read_short_ids(std::string_view text, size_t at, std::vector<u64>& ids) {
-    u64 found[64];
-    for (size_t window = at; window + 72 <= text.size(); window += 64) {
-        size_t count = 0;
-        u64 commas = find_commas(text.data() + window);
-        if (!commas) break;
-        for (; commas; commas &= commas - 1) {
-            const size_t comma = window + __builtin_ctzll(commas), start = at + (text[at] == ' ');
-            const size_t digits = comma - start;
-            if (digits - 1 >= 8) break;
-            u64 value = (load<u64>(text.data() + start) ^ EACH_BYTE * '0') << (64 - 8 * digits);
-            if (((value + EACH_BYTE * 0x76) | value) & EACH_BYTE * 0x80) break;
-            if ((text[start] == '0') & (digits > 1)) break;
-            value = (value * 10 + (value >> 8)) & 0x00FF00FF00FF00FF;
-            value = (value * 100 + (value >> 16)) & 0x0000FFFF0000FFFF;
-            found[count++] = (value * 10000 + (value >> 32)) & 0xFFFFFFFF;
-            at = comma + 1;
-        }
-        ids.insert(ids.end(), found, found + count);
-        if (commas) break;
+// Turns words of 8 decimal digits into their numbers, two at a time. False if any byte is no digit.
+bool convert_digits(u64* words, size_t count) {
+    using Quads [[gnu::vector_size(16)]] = u64;
+    using Doubles [[gnu::vector_size(16)]] = u32;
+    using Halves [[gnu::vector_size(16)]] = std::uint16_t;
+    Quads refused{};
+    words[count] = 0;
+    for (size_t at = 0; at < count; at += 2) {
+        const Quads digits = load<Quads>(words + at);
+        refused |= digits | (digits + EACH_BYTE * 0x76);
+        const Halves pairs = Halves(digits) * (10 * 256 + 1) >> 8;
+        const Halves scaled = pairs * Halves{100, 1, 100, 1, 100, 1, 100, 1};
+        const Quads fours = Quads((Doubles(scaled) & 0xFFFF) + (Doubles(scaled) >> 16));
+        const Quads numbers = (fours & 0xFFFFFFFF) * 10000 + (fours >> 32);
+        std::memcpy(words + at, &numbers, sizeof numbers);
     }
-    return at;
+    return !((refused[0] | refused[1]) & EACH_BYTE * 0x80);
+}
+
+// The quick way through the next `STRETCH` bytes, if they hold only ids of up to 8 digits, each after `Spaces` spaces
+// and before a comma. Commas are found first, so that no id waits for the one before. Moves `at` past what it read.
+template <int Spaces>
+bool read_short_ids(std::string_view text, size_t& at, std::vector<u64>& ids) {
+    if (text.size() - at < STRETCH + 16) return false;
+    u64 words[STRETCH + 1];
+    size_t count = 0;
+    const char *const first = text.data() + at, *next = first;
+    for (const char* window = first; window < first + STRETCH; window += 64) {
+        for (u64 commas = find_commas(window); commas; commas &= commas - 1) {
+            const char* const comma = window + __builtin_ctzll(commas);
+            const size_t digits = comma - next - Spaces;
+            const u64 word = load<u64>(next + Spaces) ^ EACH_BYTE * '0';
+            if (digits - 1 >= 8 || (Spaces && *next != ' ') || (!u8(word) && digits > 1)) return false;
+            words[count++] = word << (64 - 8 * digits);
+            next = comma + 1;
+        }
+    }
+    if (!count || !convert_digits(words, count)) return false;
+    ids.insert(ids.end(), words, words + count);
+    at += next - first;
+    return true;
 }
 
 std::optional<u64> read_id(std::string_view text, size_t& at) {
@@ -79,8 +99,13 @@ std::optional<size_t> read_id_list(std::string_view text, size_t at, std::vector
     if (!has(text, at, '[')) return std::nullopt;
     if (at = skip_space(text, at + 1); has(text, at, ']')) return at + 1;
     if (at < text.size() && is_digit(text[at])) ids.reserve((text.size() - at) / 5);
-    while (true) {
-        at = skip_space(text, read_short_ids(text, at, ids));
+    // After a stretch that the quick way refuses, it is not tried again for as long.
+    for (size_t retry_at = at + 1;;) {
+        if (at >= retry_at) {
+            while (has(text, at, ' ') ? read_short_ids<1>(text, at, ids) : read_short_ids<0>(text, at, ids)) {}
+            retry_at = at + STRETCH;
+        }
+        at = skip_space(text, at);
         const auto id = read_id(text, at);
         if (!id) return std::nullopt;
         ids.push_back(*id);

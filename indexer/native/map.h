@@ -46,6 +46,7 @@ class Map {
         const auto address = reinterpret_cast<std::uintptr_t>(shard.slots) + sizeof(Slot) * home(shard, mixed);
         __builtin_prefetch(reinterpret_cast<const void*>(address));
         __builtin_prefetch(reinterpret_cast<const void*>(address + 64));
+        asm volatile("");  // Or GCC finds that this function has no effect, and drops every call to it.
     }
 
     // The key's value, or 0.

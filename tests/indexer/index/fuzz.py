@@ -57,8 +57,8 @@ def split(kernel, payload):
 
 
 def fuzz_json(rng, native, twin):
-    digits = rng.choice([1, 5, 6, 9, 19, 20])
-    ids = [rng.randrange(10 ** rng.randint(1, digits)) for _ in range(rng.choice([0, 1, 30, 200]))]
+    digits = rng.choice([1, 5, 6, 8, 9, 20])
+    ids = [rng.randrange(10 ** rng.randint(1, digits)) for _ in range(rng.choice([0, 1, 30, 400]))]
     separators = rng.choice([(",", ":"), (", ", ": "), (" ,\n", " : ")])
     text = damage(rng, json.dumps(ids, separators=separators).encode(), _JSON_BYTES)
     assert native.parse_ids(unterminated(text)) == twin.parse_ids(text), text

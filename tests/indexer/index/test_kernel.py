@@ -52,7 +52,7 @@ def test_json_ids_are_read(module, ids, indent):
 @both
 @pytest.mark.parametrize("bad", ["-1", "1.0", "1e3", "01", "", "[1]", '"1"', "true", "1 2", str(2**64), "9" * 30])
 def test_anything_but_an_id_is_refused(module, bad):
-    for before, after in [(0, 1), (1, 0), (50, 50)]:
+    for before, after in [(0, 1), (1, 0), (200, 200)]:
         assert module.parse_ids(f"[{'12, ' * before}{bad}{', 12' * after}]".encode()) is None
 
 
