@@ -4,7 +4,8 @@ Write path: `events` decodes a batch, `layout` learns the cache's shape, `placem
 `cache` puts them on `shelves`. Read path: `index` matches a prompt's keys, and `hits` applies the engine's rules.
 """
 
-from warmpod_indexer.index.cache import Applied, FindPrefix, PodCache
+from warmpod_indexer.index.adoption import FindPrefix
+from warmpod_indexer.index.cache import Applied, PodCache
 from warmpod_indexer.index.dump import DumpError
 from warmpod_indexer.index.events import batch_timestamp
 from warmpod_indexer.index.faults import Fault

@@ -1,30 +1,25 @@
 """The mirror of one publisher's cache: one data-parallel rank of one pod."""
 
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 
 import msgspec
 
-from warmpod_indexer import kernel
+from warmpod_indexer.index.adoption import Adoptions, FindPrefix
 from warmpod_indexer.index.dump import Dump, DumpedShelf, DumpError, decode_dump
-from warmpod_indexer.index.events import GPU, Clear, Event, Place, Removal, Store, decode_batch
+from warmpod_indexer.index.events import Clear, Event, Removal, Store, decode_batch
 from warmpod_indexer.index.faults import HARMLESS, Fault
 from warmpod_indexer.index.layout import Layout
 from warmpod_indexer.index.names import Names
 from warmpod_indexer.index.placement import Placement, has_gaps
 from warmpod_indexer.index.shelves import Shelves, Tables
-from warmpod_indexer.keys import block_keys, every, prompt_labels, words
+from warmpod_indexer.keys import block_keys, every, prompt_labels
 from warmpod_indexer.pods import ServedModels
-from warmpod_indexer.prompt import Prompt, TokenIds
+from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
 from warmpod_proto.logs import ThrottledLog
 
-_MAX_ADOPTED_CHAINS = 16384
 _log = ThrottledLog(__name__)
 _WARNINGS = {fault: f"%s rank %d: {fault.explanation} ({fault})" for fault in Fault}
-
-FindPrefix = Callable[[TokenIds, int, str | None], tuple[Prompt, int] | None]
-"""Given an orphaned store's tokens, block size and adapter: the prompt that it continues, and from which token."""
 
 
 class Applied(msgspec.Struct, gc=False):
@@ -59,9 +54,7 @@ class PodCache:
         self._tables = tables
         self._understood = True
         self._removed = False
-        self._unplaced: list[Store] = []
-        # Blocks that no event announced, by the parent that vouches for them. Their keys double as their hashes.
-        self._inferred: dict[tuple[Place, int], bytes] = {}
+        self._adoptions = Adoptions(self.shelves)
 
     @property
     def state(self) -> PodState:
@@ -84,7 +77,7 @@ class PodCache:
         if model and self.names.model and model not in self.names.base_names:
             self._change_model()
         self.names.model = model
-        self._tables.version += 1
+        self.shelves.mark_changed()
 
     @property
     def blocks(self) -> int:
@@ -103,7 +96,7 @@ class PodCache:
             self.names.model = None
         if self.names.set_served(models):
             self.complete = False
-        self._tables.version += 1
+        self.shelves.mark_changed()
 
     def apply(self, payload: bytes, find_prefix: FindPrefix | None = None) -> Applied:
         """Applies one batch, whatever its bytes are. An event that cannot be used costs only itself."""
@@ -120,9 +113,12 @@ class PodCache:
                 self.drop_blocks()
                 self.complete, applied.cleared, start = not offloads, True, end + 1
         self._apply(events[start:], applied)
-        if self._unplaced and find_prefix:
-            self._adopt_orphans(find_prefix)
-        self._unplaced.clear()
+        for store in list(self._adoptions.unplaced):
+            # Checked one by one, since each adoption may place the stores after it.
+            orphan = self._adoptions.is_orphan(store, self.layout)
+            if orphan and find_prefix and (found := find_prefix(store.token_ids, store.block_size, store.adapter)):
+                self._adopt(store, *found)
+        self._adoptions.unplaced.clear()
         return applied
 
     def drop_blocks(self) -> None:
@@ -130,8 +126,8 @@ class PodCache:
         self.shelves.close_all()
         self.names.start_over()
         self.layout.missed = dict.fromkeys(self.layout.groups, 0) | self.layout.missed
-        self._unplaced, self._inferred, self.complete = [], {}, True
-        self._tables.version += 1
+        self._adoptions, self.complete = Adoptions(self.shelves), True
+        self.shelves.mark_changed()
 
     def close(self) -> None:
         """Drops the blocks for good. Batches that were still queued are ignored."""
@@ -143,7 +139,7 @@ class PodCache:
         racks, names = self.shelves.racks.items(), self.names
         shelves = [DumpedShelf(place, rack.block_size, *rack.shelf.dump()) for place, rack in racks]
         chunks = [(medium, owner, chunk) for (medium, owner), chunk in self.shelves.chunks.items()]
-        inferred = [(place, parent, keys) for (place, parent), keys in self._inferred.items()]
+        inferred = [(place, parent, keys) for (place, parent), keys in self._adoptions.chains.items()]
         return msgspec.msgpack.encode(
             Dump(
                 1,
@@ -174,7 +170,7 @@ class PodCache:
         for dumped in dump.shelves:
             rack = self.shelves.open(dumped.place, dumped.block_size, dump.layout.unit)
             rack.shelf.store(dumped.hashes, dumped.keys, dumped.copies)
-        self._inferred = {(place, parent): keys for place, parent, keys in dump.inferred}
+        self._adoptions.chains = {(place, parent): keys for place, parent, keys in dump.inferred}
 
     def _change_model(self) -> None:
         complete = self.complete and not self.blocks
@@ -187,8 +183,7 @@ class PodCache:
         described = [event for event in events if isinstance(event, Store) and event.tokens]
         if described:
             self._learn(described)
-        faults: list[Fault] = []
-        self._store_and_remove(events, faults)
+        faults = self._store_and_remove(events)
         for fault in faults:
             self._tables.faults[fault] += 1
             self.complete = self.complete and fault in HARMLESS
@@ -206,10 +201,10 @@ class PodCache:
                 self._refit_shelves(before)
         if self.names.base is None:
             self.names.fix_base()
-            self._tables.version += 1
+            self.shelves.mark_changed()
         for store in stores:
             if store.adapter is not None and self.names.saw_adapter(store.adapter, store.adapter_id):
-                self._tables.version += 1
+                self.shelves.mark_changed()
 
     def _refit_shelves(self, before: Layout) -> None:
         """Closes the shelves whose keys or block size belong to the layout `before`."""
@@ -219,13 +214,14 @@ class PodCache:
             if rekeyed or (was and group != was):
                 self.complete = self.complete and not len(rack.shelf)
                 self.shelves.close(place)
-                self._inferred = {at: keys for at, keys in self._inferred.items() if at[0] != place}
+        self._adoptions.forget_closed_shelves()
         self._understood = self.layout.understood
-        self._tables.version += 1
+        self.shelves.mark_changed()
 
-    def _store_and_remove(self, events: Sequence[Event], faults: list[Fault]) -> None:
+    def _store_and_remove(self, events: Sequence[Event]) -> list[Fault]:
         stores = [event for event in events if isinstance(event, Store)]
-        placed = iter(())
+        faults: list[Fault] = []
+        placed: Iterator[bytes] = iter(())
         if stores and self.layout.unit:
             exact = self.complete and self.stream_state is PodState.EXACT
             placement = Placement(self.layout, self.shelves.all, self.names.root, exact)
@@ -240,6 +236,7 @@ class PodCache:
                 fault = event if isinstance(event, Fault) else None
             if fault:
                 faults.append(fault)
+        return faults
 
     def _store(self, store: Store, keys: bytes | None) -> Fault | None:
         if not store.hashes:
@@ -255,33 +252,20 @@ class PodCache:
         if not has_gaps(keys):
             return None
         if not any(keys):
-            self._unplaced.append(store)
+            self._adoptions.hold(store)
         if store.dense and (store.lookahead != self.layout.lookahead or store.block_size % self.layout.unit):
             return Fault.ODD_SHAPE
         return Fault.UNKNOWN_PARENT if store.dense and store.parent is not None else Fault.UNKNOWN_HASH
 
     def _remove(self, removal: Removal) -> Fault | None:
-        if self._inferred or self._unplaced:
-            gone = set(words(removal.hashes))
-            for engine_hash in gone if self._inferred else ():
-                self._forget_inferred(removal.place, engine_hash)
-            self._unplaced = [
-                store
-                for store in self._unplaced
-                if store.place != removal.place or (store.parent not in gone and gone.isdisjoint(words(store.hashes)))
-            ]
+        if self._adoptions.chains or self._adoptions.unplaced:
+            self._adoptions.before_removal(removal)
         rack = self.shelves.racks.get(removal.place)
         missing = rack.shelf.remove(removal.hashes) if rack is not None else len(removal.hashes)
         return Fault.UNKNOWN_REMOVAL if missing else None
 
-    def _adopt_orphans(self, find_prefix: FindPrefix) -> None:
-        for orphan in list(self._unplaced):
-            # An earlier adoption may have placed it.
-            if self._can_adopt(orphan) and (found := find_prefix(orphan.token_ids, orphan.block_size, orphan.adapter)):
-                self._adopt(orphan, *found)
-
     def _adopt(self, orphan: Store, prompt: Prompt, offset: int) -> None:
-        """Lists the blocks of `prompt` before token `offset`, for as long as the orphan's parent is there."""
+        """Lists the blocks of `prompt` before token `offset`, and then the stores that were waiting for them."""
         unit, end, blocks = self.layout.unit, offset + orphan.lookahead, offset // orphan.block_size
         if orphan.parent is None or self.names.resolve(prompt.model) != (True, orphan.adapter):
             return
@@ -289,26 +273,6 @@ class PodCache:
             return
         root = self.names.root(orphan.adapter)
         links = block_keys(root, prompt.tokens[:end], prompt_labels(prompt), unit, orphan.lookahead)
-        keys = every(links, orphan.block_size // unit)
-        if len(self._inferred) >= _MAX_ADOPTED_CHAINS:
-            self._forget_inferred(*next(iter(self._inferred)))
-        self.shelves.racks[orphan.place].shelf.store(keys[:-8] + array("Q", [orphan.parent]).tobytes(), keys)
-        self._inferred[orphan.place, orphan.parent] = keys[:-8]
-        waiting, self._unplaced = self._unplaced, []
-        self._store_and_remove(waiting, [])
-
-    def _forget_inferred(self, place: Place, parent: int) -> None:
-        if keys := self._inferred.pop((place, parent), None):
-            self.shelves.racks[place].shelf.remove(keys)
-
-    def _can_adopt(self, store: Store) -> bool:
-        group = self.layout.groups.get(store.place.group)
-        return (
-            store.place.medium == GPU
-            and group is not None
-            and group.full_attention
-            and store.dense
-            and store.lookahead == self.layout.lookahead
-            and store.parent is not None
-            and not kernel.key_of(self.shelves.all, store.parent)
-        )
+        self._adoptions.adopt(orphan.place, orphan.parent, every(links, orphan.block_size // unit))
+        waiting, self._adoptions.unplaced = self._adoptions.unplaced, []
+        self._store_and_remove(waiting)

@@ -30,7 +30,7 @@ class Dump(msgspec.Struct):
     adapter_ids: Annotated[dict[str, int | None], msgspec.Meta(max_length=MAX_ADAPTERS)]
     first_roots: Annotated[dict[str, str], msgspec.Meta(max_length=MAX_ADAPTERS)]
     layout: Layout
-    chunks: Annotated[list[tuple[str, str, Annotated[int, msgspec.Meta(ge=1)]]], msgspec.Meta(max_length=MAX_SHELVES)]
+    chunks: Annotated[list[tuple[str, str, Annotated[int, msgspec.Meta(ge=0)]]], msgspec.Meta(max_length=MAX_SHELVES)]
     shelves: Annotated[list[DumpedShelf], msgspec.Meta(max_length=MAX_SHELVES)]
     inferred: list[tuple[Place, int, bytes]]
 

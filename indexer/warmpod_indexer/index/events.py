@@ -15,7 +15,7 @@ GPU = "gpu"
 SGLANG_MEDIA = frozenset({"cpu_pinned", "disk", "external"})
 MAX_BLOCK_SIZE = 1 << 20
 MAX_LOOKAHEAD = 256
-_SHORT_EVENT_BYTES = 320
+_SHORT_EVENT_BYTES = 128
 
 
 class Place(NamedTuple):
@@ -167,7 +167,7 @@ def batch_timestamp(payload: bytes) -> float | None:
 def _event(
     rest: bytes, hashes: bytes | None, parent: int | None, tokens: bytes | None, after: int | None, merged: int
 ) -> Event:
-    header = _remembered_header(rest) if len(rest) <= _SHORT_EVENT_BYTES and b"salt" not in rest else _header(rest)
+    header = _removal_header(rest) if tokens is None and len(rest) <= _SHORT_EVENT_BYTES else _header(rest)
     if not isinstance(header, tuple):
         return header
     fields, place = header
@@ -180,9 +180,8 @@ def _event(
     tokens, size, ahead = tokens or b"", fields.block_size, b""
     if tokens and (not size or len(tokens) % (8 * size) or len(hashes) * size > len(tokens)):
         return Fault.MALFORMED_EVENT
-    adapter, salt = fields.lora_name or None, None
-    if isinstance(adapter, _Salt):
-        adapter, salt = None, adapter.cache_salt
+    name = fields.lora_name
+    adapter, salt = (None, name.cache_salt) if isinstance(name, _Salt) else (name or None, None)
     if adapter is None and fields.lora_id:
         return Fault.UNNAMED_ADAPTER
     if isinstance(fields, _StoredMap):
@@ -223,7 +222,8 @@ def _map_tag(rest: bytes) -> str:
     return msgspec.msgpack.decode(rest, type=_TagMap).type
 
 
-_remembered_header = lru_cache(maxsize=1024)(_header)
+# Removals differ in nothing but their hashes.
+_removal_header = lru_cache(maxsize=1024)(_header)
 
 
 def _labels(extra_keys: bytes, adapter: str | None, blocks: int, merged: int, size: int, at_root: bool) -> list[Label]:

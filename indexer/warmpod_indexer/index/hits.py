@@ -65,9 +65,10 @@ class Tier(NamedTuple):
 
 
 class HitRules:
-    """One publisher's rules. They hold for as long as the tables' version does."""
+    """One publisher's rules. They hold for as long as its shelves' version does."""
 
     def __init__(self, layout: Layout, shelves: Shelves) -> None:
+        self.version = shelves.version
         self._alignment = layout.alignment
         self._gpu = _tier(GPU, "", layout, shelves)
         offloads = {place[:2] for place in shelves.racks if place.medium != GPU}
@@ -122,7 +123,7 @@ def _tier(medium: str, owner: str, layout: Layout, shelves: Shelves) -> Tier:
         else:
             rules.append(Rule(rack.shelf.id, rack.stride, rack.block_size, group.blocks_needed(rack.block_size)))
     rules.sort(key=lambda rule: rule.blocks_needed is not None)
-    chunk = math.lcm(layout.alignment, shelves.chunks.get((medium, owner), 1), *(rule.block_size for rule in rules))
+    chunk = math.lcm(layout.alignment, shelves.chunks.get((medium, owner)) or 1, *(rule.block_size for rule in rules))
     return Tier(_TIERS.get(medium, medium), rules, chunk, medium == GPU or medium in SGLANG_MEDIA)
 
 

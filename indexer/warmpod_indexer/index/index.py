@@ -85,6 +85,7 @@ class Index:
         """Forgets a pod, or one rank of it. It stops scoring at once, and `tidy` gives its memory back."""
         ranks = self._caches.get(pod, {})
         for number in list(ranks) if rank is None else ranks.keys() & {rank}:
+            self._rules.pop(ranks[number], None)
             ranks.pop(number).close()
         if not ranks:
             self._caches.pop(pod, None)
@@ -156,13 +157,13 @@ class Index:
     def _plan(self, model: str) -> _Plan:
         """The caches that serve `model`, by the chain that each needs."""
         if self._planned_at != self._tables.version or len(self._plans) * len(self._rules) > _MAX_REMEMBERED_MEMBERS:
-            self._plans, self._rules, self._planned_at = {}, {}, self._tables.version
+            self._plans, self._planned_at = {}, self._tables.version
         if (plan := self._plans.get(model)) is None:
             plan = {}
             for cache in self.caches():
                 served, adapter = cache.names.resolve(model)
                 if served:
-                    if cache not in self._rules:
+                    if cache not in self._rules or self._rules[cache].version != cache.shelves.version:
                         self._rules[cache] = HitRules(cache.layout, cache.shelves)
                     chain = _Chain(cache.names.root(adapter), cache.layout.unit, cache.layout.lookahead)
                     plan.setdefault(chain, []).append((cache, self._rules[cache]))

@@ -56,10 +56,16 @@ class Shelves:
         self.racks: dict[Place, Rack] = {}
         self.all: list[kernel.Shelf] = []
         self.chunks: dict[tuple[str, str], int] = {}
-        """For each offload medium and owner, the tokens that the engine loads from it at a time."""
+        """For each offload medium and owner, the tokens that the engine loads from it at a time. 0 if unknown."""
+        self.version = 0
 
     def __len__(self) -> int:
         return sum(map(len, self.all))
+
+    def mark_changed(self) -> None:
+        """Due after any change to what queries must know of this publisher, but for its blocks."""
+        self._tables.version += 1
+        self.version = self._tables.version
 
     def for_store(self, store: Store, layout: Layout) -> kernel.Shelf | Fault:
         """The shelf that takes `store`, or why there is none."""
@@ -84,14 +90,13 @@ class Shelves:
     def open(self, place: Place, block_size: int, unit: int) -> Rack:
         rack = self.racks[place] = Rack(self._tables.open_shelf(block_size // unit), block_size, block_size // unit)
         self.all.append(rack.shelf)
-        self._tables.version += 1
+        self.mark_changed()
         return rack
 
     def close(self, place: Place) -> None:
-        shelf = self.racks.pop(place).shelf
-        shelf.retire()
+        self.racks.pop(place).shelf.retire()
         self.all = [rack.shelf for rack in self.racks.values()]
-        self._tables.version += 1
+        self.mark_changed()
 
     def close_all(self) -> None:
         for place in list(self.racks):
@@ -103,7 +108,7 @@ class Shelves:
         if (group and not group.needs_all) or (tier not in self.chunks and len(self.chunks) == MAX_SHELVES):
             return
         listed = len(store.hashes) // 8 // store.merged if store.tokens and tier[0] not in SGLANG_MEDIA else 1
-        chunk = math.gcd(self.chunks.get(tier, 0), size * listed)
+        chunk = math.gcd(self.chunks.get(tier, 0), size * listed if store.block_size else 0)
         if chunk != self.chunks.get(tier):
             self.chunks[tier] = chunk
-            self._tables.version += 1
+            self.mark_changed()

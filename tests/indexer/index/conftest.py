@@ -1,5 +1,6 @@
 import pytest
 
+from tests.indexer.index.publisher import Publisher
 from warmpod_indexer import kernel
 from warmpod_indexer.kernel import twin
 
@@ -10,3 +11,8 @@ def each_kernel(request, monkeypatch):
         for name in kernel.__all__:
             if name != "NATIVE":
                 monkeypatch.setattr(kernel, name, getattr(twin, name))
+
+
+@pytest.fixture
+def pod(each_kernel):
+    return Publisher()
