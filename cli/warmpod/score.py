@@ -29,12 +29,10 @@ _Answer = TypeVar("_Answer")
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreSettings(Settings):
-    prompt: Annotated[str | None, "The text to score, or - to read it. With none, pods are listed.", "positional"] = (
-        None
-    )
+    prompt: Annotated[str | None, "The text to score. With no request, the pods are listed.", "positional"] = None
     chat: Annotated[bool, "Score the text as a user's chat message, not as a completion."] = False
     tokens: Annotated[str | None, "Score these token ids, such as 1,2,3."] = None
-    body: Annotated[Path | None, "Score the OpenAI request in this JSON file, or - to read it."] = None
+    body: Annotated[Path | None, "Score the OpenAI request in this JSON file, such as /dev/stdin."] = None
     model: Annotated[str | None, "A base model or an adapter. Default: the only base model."] = None
     cache_salt: Annotated[str | None, "The request's cache salt."] = None
     pods: Annotated[tuple[str, ...], "Show only this pod, as HOST:PORT."] = ()
@@ -98,7 +96,7 @@ def _request(settings: ScoreSettings) -> dict[str, Any] | None:
             raise UsageError("--tokens takes whole numbers, such as 1,2,3")
         return {"prompt": list(map(int, words))}
     if settings.body is not None:
-        text = sys.stdin.buffer.read() if str(settings.body) == "-" else read_file(settings.body, "--body")
+        text = read_file(settings.body, "--body")
         try:
             body = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
         except (ValueError, RecursionError) as error:
@@ -109,7 +107,7 @@ def _request(settings: ScoreSettings) -> dict[str, Any] | None:
     if settings.prompt is None:
         return None
     try:
-        prompt = (sys.stdin.buffer.read() if settings.prompt == "-" else settings.prompt.encode()).decode()
+        prompt = settings.prompt.encode().decode()
     except UnicodeError:
         raise UsageError("the text is not UTF-8") from None
     return {"messages": [{"role": "user", "content": prompt}]} if settings.chat else {"prompt": prompt}

@@ -1,8 +1,6 @@
 """`warmpod score` against a real router, which also serves gRPC."""
 
-import io
 import json
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -51,10 +49,9 @@ def test_a_table_of_hits_with_the_only_model_as_the_default(ask, fleet):
     assert row(output, fleet.cold)[3:5] == ["0", "0%"]
 
 
-def test_text_ids_a_file_and_standard_input_agree(ask, fleet, tmp_path, monkeypatch):
+def test_text_ids_and_a_file_agree(ask, fleet, tmp_path):
     (tmp_path / "body.json").write_text(json.dumps({"model": "demo", "prompt": TEXT, "max_tokens": 3}))
-    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode())))
-    ways = [[TEXT], ["-"], ["--tokens", list(TEXT.encode())], ["--body", tmp_path / "body.json"]]
+    ways = [[TEXT], ["--tokens", list(TEXT.encode())], ["--body", tmp_path / "body.json"]]
     for way in ways:
         answer = json.loads(ask(*way, "--router", fleet.admin, "--json", "--pods", fleet.warm))
         assert [pod["cached_tokens"] for pod in answer["pods"]] == [64]

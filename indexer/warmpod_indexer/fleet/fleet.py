@@ -10,7 +10,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from warmpod_indexer.discovery import discover, source_names
 from warmpod_indexer.fleet.calls import EngineCalls, Reply
-from warmpod_indexer.fleet.monitor import Intervals, Monitor
+from warmpod_indexer.fleet.monitor import Monitor
+from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Listener, Pod
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.pods import PodSpec, ServedModels
@@ -19,10 +20,6 @@ from warmpod_proto.security import read_secret
 log = logging.getLogger(__name__)
 
 _CONFIGURED = "configuration"
-# Polls a second over the whole fleet. Past these the intervals grow, so that polling costs the same at any size.
-_HEALTH_RATE, _MODELS_RATE, _METRICS_RATE = 200, 100, 150
-_FIRST_CHECKS_RATE = 400
-_REFRESH_GAP_SECONDS = 0.25
 _REFRESH_WAIT_SECONDS = 1.0
 _ROUTING_CHANGES = frozenset({Change.REMOVED, Change.MODELS, Change.HEALTHY, Change.EJECTED})
 
@@ -34,6 +31,7 @@ class Fleet:
         self.api_key = read_secret(settings.engine_api_key_file, "--engine-api-key-file")
         self._settings = settings
         self._pods: dict[str, Pod] = {}
+        self._pacing = Pacing(settings, self._pods)
         self._monitors: dict[str, tuple[Monitor, asyncio.Task[None]]] = {}
         self._listed: dict[str, Sequence[PodSpec]] = {}
         self._discovered = asyncio.Event()
@@ -41,7 +39,7 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()
         self._serving: dict[str | None, tuple[Pod, ...]] = {}
         self._catalog: dict[str, ServedModels] | None = None
-        self._next_start = self._next_refresh = 0.0
+        self._next_refresh = 0.0
         self._coming_refresh: asyncio.Task[None] | None = None
         self._healthy = Gauge("warmpod_pod_healthy", "1 while a pod passes its checks.", ["pod"], registry=registry)
         self._ejections = Counter("warmpod_pod_ejections", "Times that a healthy pod was ejected.", registry=registry)
@@ -139,14 +137,10 @@ class Fleet:
     async def _refresh(self) -> None:
         await asyncio.sleep(self._next_refresh - time.monotonic())
         self._coming_refresh = None
-        self._next_refresh = time.monotonic() + max(_REFRESH_GAP_SECONDS, len(self._pods) / _MODELS_RATE)
-        reads = []
-        for monitor, _ in list(self._monitors.values()):
-            if monitor.pod.healthy:
-                reads.append(self._spawn(monitor.refresh_models()))
-                if len(reads) % (_FIRST_CHECKS_RATE // 10) == 0:
-                    await asyncio.sleep(0.1)
-        await asyncio.gather(*reads)
+        self._next_refresh = time.monotonic() + self._pacing.refresh_interval()
+        await asyncio.gather(
+            *(monitor.refresh_models() for monitor, _ in self._monitors.values() if monitor.pod.healthy)
+        )
 
     def _set_source(self, source: str, specs: Sequence[PodSpec]) -> None:
         self._listed[source] = specs
@@ -163,10 +157,8 @@ class Fleet:
 
     def _add(self, spec: PodSpec) -> None:
         pod = self._pods[spec.id] = Pod(spec)
-        now = time.monotonic()
-        self._next_start = max(now, self._next_start + 1 / _FIRST_CHECKS_RATE)
-        monitor = Monitor(pod, self._settings, self._calls, self._intervals, self._tell)
-        self._monitors[pod.id] = monitor, self._spawn(monitor.run(self._next_start - now))
+        monitor = Monitor(pod, self._settings, self._calls, self._pacing, self._tell)
+        self._monitors[pod.id] = monitor, self._spawn(monitor.run())
         self._tell(pod, Change.ADDED)
 
     def _remove(self, pod_id: str) -> None:
@@ -177,14 +169,6 @@ class Fleet:
         pod.healthy = False
         log.info("pod %s has left", pod_id)
         self._tell(pod, Change.REMOVED)
-
-    def _intervals(self) -> Intervals:
-        settings, size = self._settings, len(self._pods)
-        return Intervals(
-            max(settings.health_interval, size / _HEALTH_RATE),
-            max(settings.models_interval, size / _MODELS_RATE),
-            max(settings.metrics_interval, size / _METRICS_RATE),
-        )
 
     def _tell(self, pod: Pod, change: Change) -> None:
         if change is not Change.REMOVED and self._pods.get(pod.id) is not pod:

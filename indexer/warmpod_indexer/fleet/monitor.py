@@ -5,12 +5,11 @@ import contextlib
 import logging
 import random
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
 
 from warmpod_indexer.fleet.calls import EngineCalls, EngineDown, EngineError, EngineSilent, Reply
 from warmpod_indexer.fleet.gauges import read_gauges
+from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Listener, Pod
 from warmpod_indexer.fleet.reports import served_models, with_sglang_sources, with_vllm_sources
 from warmpod_indexer.fleet.settings import FleetSettings
@@ -21,24 +20,14 @@ _FAILURES_TO_EJECT = 2
 _MAX_REFRESHES = 2
 _FIRST_RETRY_SECONDS = 0.1
 _RECHECK_SECONDS = 0.25
-_OWN_STALL_SECONDS = 1.0
+_OWN_STALL_SECONDS = 0.25
 _IDLE_METRICS_SECONDS = 30.0
 _NO_SUCH_ROUTE = (404, 405, 501)
 _SOURCE_ROUTES = (("/kv_event_sources", with_vllm_sources), ("/server_info", with_sglang_sources))
 
 
-class Intervals(NamedTuple):
-    """Seconds between two polls of one pod."""
-
-    health: float
-    models: float
-    metrics: float
-
-
 class Monitor:
-    def __init__(
-        self, pod: Pod, settings: FleetSettings, calls: EngineCalls, intervals: Callable[[], Intervals], tell: Listener
-    ) -> None:
+    def __init__(self, pod: Pod, settings: FleetSettings, calls: EngineCalls, pacing: Pacing, tell: Listener) -> None:
         self.pod = pod
         self.given = pod.spec
         """The spec before the engine's own report was added to it."""
@@ -46,7 +35,7 @@ class Monitor:
         """Set once the first check has ended, whatever it found."""
         self._settings = settings
         self._calls = calls
-        self._intervals = intervals
+        self._pacing = pacing
         self._tell = tell
         self._check_now = asyncio.Event()
         self._failures = self._refreshes = 0
@@ -55,8 +44,7 @@ class Monitor:
         self._sources_known = False
         self._reading_models = asyncio.Lock()
 
-    async def run(self, delay: float) -> None:
-        await asyncio.sleep(delay)
+    async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._poll_health())
             await self.checked.wait()
@@ -70,6 +58,7 @@ class Monitor:
     async def refresh_models(self) -> None:
         if self._refreshes < _MAX_REFRESHES:  # Rounds must not pile up behind a pod that hangs.
             self._refreshes += 1
+            await self._pacing.turn()
             with contextlib.suppress(EngineError):
                 await self._read_models()
             self._refreshes -= 1
@@ -83,17 +72,18 @@ class Monitor:
                 raise EngineError(f"/v1/models answered {reply.status}{advice}")
             if (models := served_models(reply.body)) is None:
                 raise EngineError("/v1/models lists no model")
-            self._models_due = time.monotonic() + self._intervals().models
+            self._models_due = time.monotonic() + self._pacing.models_interval()
             if models != self.pod.models:
                 self.pod.models = models
                 self._tell(self.pod, Change.MODELS)
 
     async def _poll_health(self) -> None:
         while True:
+            await self._pacing.turn()
             self._check_now.clear()
             await self._check()
             self.checked.set()
-            pause = _jittered(self._intervals().health)
+            pause = self._pacing.health_interval()
             if self._failures:
                 pause = min(pause, _FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 16))
             # However many requests fail, a struggling pod gets only a few checks a second.
@@ -175,12 +165,11 @@ class Monitor:
         self._tell(self.pod, change)
 
     async def _poll_metrics(self) -> None:
-        # Pods that were added together are not polled together.
-        await asyncio.sleep(random.uniform(0, self._intervals().metrics))
+        await asyncio.sleep(random.uniform(0, self._pacing.metrics_interval()))
         while True:
             if self.pod.healthy and time.monotonic() >= self._metrics_due:
                 await self._read_metrics()
-            await asyncio.sleep(_jittered(self._intervals().metrics))
+            await asyncio.sleep(self._pacing.metrics_interval())
 
     async def _read_metrics(self) -> None:
         try:
@@ -206,7 +195,3 @@ class Monitor:
 
     async def _get(self, path: str) -> Reply:
         return await self._calls.call("GET", self.given.url + path, None, self._settings.health_timeout)
-
-
-def _jittered(seconds: float) -> float:
-    return seconds * random.uniform(0.9, 1.1)

@@ -21,7 +21,6 @@ from warmpod_router.status.page import Page
 
 _WINDOWS = (120, 900, 7200)
 _RECENT = 50
-_LONGEST_NAME = 200
 
 
 class PodRow(msgspec.Struct, kw_only=True, gc=False):
@@ -93,9 +92,7 @@ class StatusBoard:
         app.router.add_get("/v1/status", self._serve_status)
 
     def record(self, decision: Decision) -> None:
-        decision.ended_at = time.time()
-        decision.model = decision.model and decision.model[:_LONGEST_NAME]
-        self._recent.appendleft(decision)
+        self._recent.appendleft(msgspec.structs.replace(decision, ended_at=time.time()))
         self._histories.add(decision, time.monotonic())
         if decision.pod is not None and (ranks := self._served.get(decision.pod)) is not None:
             served = ranks.get(decision.rank) or ranks.setdefault(decision.rank, _Served())

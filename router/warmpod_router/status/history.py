@@ -26,7 +26,7 @@ class Decision(msgspec.Struct, kw_only=True, gc=False):
     """What the engine reported, if it did."""
     first_byte_seconds: float | None = None
     seconds: float
-    ended_at: float = 0.0
+    ended_at: float | None = None
     """In Unix seconds. The board sets it."""
 
     @property
@@ -67,8 +67,9 @@ class Tally:
         self.cached_tokens += decision.hit_tokens
         self.checked += reported is not None
         self.exact += reported == decision.predicted_tokens
-        if decision.first_byte_seconds is not None:
-            self.latencies[round(math.log(max(decision.first_byte_seconds / _SHORTEST, 1), _GROWTH))] += 1
+        # An answer that is not streamed comes all at once.
+        latency = decision.seconds if decision.first_byte_seconds is None else decision.first_byte_seconds
+        self.latencies[round(math.log(max(latency / _SHORTEST, 1), _GROWTH))] += 1
 
     def absorb(self, other: "Tally") -> None:
         self.requests += other.requests

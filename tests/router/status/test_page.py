@@ -14,7 +14,7 @@ from tests.support.fleet import INSTANT, Worker
 from tests.support.processes import free_address, wait_until, warmpod
 from warmpod import Client
 
-MODEL, ADAPTER = "<script>", '<img src=x onerror="window.broken=1">'
+MODEL, REQUEST_ID = "<script>", '"><img>'
 PROMPT = list(range(65))
 TOKEN = "let-me-in"
 
@@ -37,13 +37,14 @@ def router(tmp_path_factory):
             for _ in range(2):
                 assert complete(listen, MODEL) == 200
                 wait_until(lambda: client.score(MODEL, PROMPT).pods[0].cached_tokens == 64)
-            assert complete(listen, ADAPTER) == 404
+            assert complete(listen, "unknown", REQUEST_ID) == 404
             yield SimpleNamespace(url=f"http://{admin}/", listen=listen, pod=worker.id, dead=dead)
 
 
-def complete(listen, model):
+def complete(listen, model, request_id="any"):
     body = json.dumps({"model": model, "prompt": PROMPT, "max_tokens": 1}).encode()
-    request = urllib.request.Request(f"http://{listen}/v1/completions", body, {"Content-Type": "application/json"})
+    headers = {"Content-Type": "application/json", "X-Request-Id": request_id}
+    request = urllib.request.Request(f"http://{listen}/v1/completions", body, headers)
     try:
         with urllib.request.urlopen(request, timeout=60) as response:
             return response.status
@@ -101,7 +102,7 @@ async def test_the_figures_are_those_of_the_traffic_and_names_stay_text(page, ro
     )
     decisions = page.locator("#decisions tbody")
     await expect(decisions).to_contain_text(f"{MODEL}{router.pod}65646498%")
-    await expect(decisions).to_contain_text(ADAPTER)
+    await expect(decisions).to_contain_text(REQUEST_ID)
     assert await page.locator("script").count() == 1
     assert await page.locator("img").count() == 0
 
@@ -109,8 +110,8 @@ async def test_the_figures_are_those_of_the_traffic_and_names_stay_text(page, ro
 async def test_it_follows_new_requests_and_says_when_it_cannot(page, router):
     await log_in(page)
     await expect(page.locator("#live")).to_have_text("Live")
-    assert complete(router.listen, "a-model-named-just-now") == 404
-    await expect(page.locator("#decisions tbody tr").first).to_contain_text("a-model-named-just-now")
+    assert complete(router.listen, "unknown", "just-now") == 404
+    await expect(page.locator("#decisions tbody tr").first).to_contain_text("just-now")
     await page.context.set_offline(True)
     await expect(page.locator("#notice")).to_contain_text("These figures are from")
     await page.context.set_offline(False)

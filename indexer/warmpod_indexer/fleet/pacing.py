@@ -1,0 +1,45 @@
+"""Keeps the cost of polling the same at any size of fleet."""
+
+import asyncio
+import random
+from collections.abc import Sized
+
+from warmpod_indexer.fleet.settings import FleetSettings
+
+# Polls a second over the whole fleet. Past these the intervals grow.
+_HEALTH_RATE, _MODELS_RATE, _METRICS_RATE = 200, 100, 150
+_BURST_RATE = 500
+_REFRESH_SECONDS = 0.25
+
+
+class Pacing:
+    """Intervals are in seconds, and vary a little so that pods that were added together drift apart."""
+
+    def __init__(self, settings: FleetSettings, pods: Sized) -> None:
+        self._settings = settings
+        self._pods = pods
+        self._turns = asyncio.Lock()
+
+    def health_interval(self) -> float:
+        return self._stretched(self._settings.health_interval, _HEALTH_RATE)
+
+    def models_interval(self) -> float:
+        return self._stretched(self._settings.models_interval, _MODELS_RATE)
+
+    def metrics_interval(self) -> float:
+        return self._stretched(self._settings.metrics_interval, _METRICS_RATE)
+
+    def refresh_interval(self) -> float:
+        return self._stretched(_REFRESH_SECONDS, _MODELS_RATE)
+
+    async def turn(self) -> None:
+        """Spreads out a burst of checks, as at the start or in an outage.
+
+        A turn lasts at least one pass of the event loop. So a busy process starts fewer checks, and never so many that
+        healthy pods' answers time out in its own queue.
+        """
+        async with self._turns:
+            await asyncio.sleep(1 / _BURST_RATE)
+
+    def _stretched(self, seconds: float, rate: int) -> float:
+        return max(seconds, len(self._pods) / rate) * random.uniform(0.9, 1.1)
