@@ -13,9 +13,13 @@ from tests.support.processes import free_address, free_endpoint, warmpod
 from warmpod.doctor.rounds import examine_fleet
 from warmpod.doctor.settings import DoctorSettings
 from warmpod_indexer.pods import PodSpec
+from warmpod_indexer.server import serve as indexer
+from warmpod_indexer.settings import IndexerSettings
 from warmpod_indexer.tokens.settings import TokenizerChoice
 from warmpod_proto.addresses import Address, Endpoint
 from warmpod_worker.settings import AdapterOption
+from warmpod_worker.sidecar.server import serve as sidecar
+from warmpod_worker.sidecar.settings import SidecarSettings
 
 NO_REPORT = ("/kv_event_sources",)
 # For an event that never comes. Where one is expected, the doctor goes on as soon as it is there.
@@ -256,6 +260,41 @@ async def test_a_taken_port_with_nobody_to_ask_is_a_warning(start, events):
     report = await doctor(url, events=events, admin=Address.parse(free_address()))
     assert report.ok
     assert [cause.code for finding in report.findings for cause in finding.causes] == ["events-unseen"]
+
+
+async def test_a_pod_behind_a_sidecar_with_encryption(start, events, replay, tmp_path):
+    (key := tmp_path / "key").write_text("a secret of sufficient length")
+    inner = {"events": port(), "replay": port()}
+    url = await start(worker(**inner))
+    options = {"engine_events": inner["events"], "engine_replay": inner["replay"], "curve_key_file": key}
+    await start(sidecar(SidecarSettings(engine=url, events=events, replay=replay, **options)))
+    pod = f"{url},events={events},replay={replay}"
+    assert (await doctor(pod, curve_key_file=key)).pods[0].findings == []
+    assert "wrong-curve-key" in codes(await doctor(pod, wait=BRIEFLY))[0]
+
+
+async def test_beside_a_remote_indexer(start, events, replay):
+    grpc = Address.parse(free_address())
+    await start(indexer(IndexerSettings(events=events, grpc=grpc, http=Address.parse(free_address()))))
+    url = await start(worker(events_to=(events,), replay=replay))
+    assert (await doctor(f"{url},replay={replay}", indexer=(grpc,))).pods[0].findings == []
+    url = await start(worker(events_to=(events,), topic=""))
+    assert codes(await doctor(url, indexer=(grpc,), wait=BRIEFLY)) == [["wrong-topic"]]
+    assert f"unless the router gets --events {events}" in fixes(await doctor(url, wait=BRIEFLY))
+
+
+def as_sglang(path, answer):
+    if path == "/v1/models":
+        answer["data"][0]["owned_by"] = "sglang"
+
+
+async def test_sglang_s_own_report_and_flags(start, events):
+    source = {"publisher": "zmq", "endpoint_host": "*", "endpoint_port_base": events.address.port, "block_size": 16}
+    url = await start(worker(events=events, prompt_tokens_details=False))
+    url = await start(front(url, hidden=NO_REPORT, answers={"/server_info": {"kv_events": source}}, edit=as_sglang))
+    assert (report := await doctor(url)).ok
+    assert "--enable-cache-report" in fixes(report)
+    assert codes(await doctor(f"{url},events={port()}")) == [["wrong-port"]]
 
 
 def run(*arguments):

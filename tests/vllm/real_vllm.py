@@ -40,6 +40,11 @@ def fleet(tmp_path_factory):
         yield SimpleNamespace(engines=engines, options=options, url=f"http://{listen}", admin=f"http://{admin}")
 
 
+def post(url, body):
+    headers = {"Content-Type": "application/json"}
+    return urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
+
+
 def metric(fleet, series):
     with urllib.request.urlopen(f"{fleet.admin}/metrics") as page:
         return sum(float(line.split()[-1]) for line in page.read().decode().splitlines() if line.startswith(series))
@@ -94,6 +99,20 @@ def test_predictions_equal_cached_tokens(fleet):
     assert metric(fleet, 'warmpod_token_checks_total{result="mismatch"}') == 0
 
 
+@pytest.mark.parametrize(
+    ("path", "field", "limit"), [("responses", "input", "max_output_tokens"), ("messages", "messages", "max_tokens")]
+)
+def test_other_apis_are_scored_by_the_render_route(fleet, path, field, limit):
+    body = {"model": SMOL, field: [said("user", f"{path} {'and the tide comes in, ' * 20}")], limit: 1}
+    before = metric(fleet, 'warmpod_prompts_tokenized_total{way="engine"}')
+    predictions = []
+    for _ in range(2):
+        with post(f"{fleet.url}/v1/{path}", body) as response:
+            predictions.append(int(response.headers["x-warmpod-cached-tokens"]))
+    assert predictions == [0, 128]
+    assert metric(fleet, 'warmpod_prompts_tokenized_total{way="engine"}') == before + 2
+
+
 def test_the_doctor_finds_nothing_beside_the_router(fleet):
     with warmpod("doctor", *fleet.options, "--json") as doctor:
         assert doctor.wait(300) == 0
@@ -105,12 +124,8 @@ def test_the_recorded_renderings_are_vllm_s(fleet):
     """The usual suite holds our rendering to this recording. Delete the file to have it made anew."""
 
     def render(template, body):
-        request = urllib.request.Request(
-            f"{fleet.engines[0].url}/v1/chat/completions/render",
-            json.dumps({"model": SMOL, "chat_template": template, **body}).encode(),
-            {"Content-Type": "application/json"},
-        )
-        with urllib.request.urlopen(request) as response:
+        url = f"{fleet.engines[0].url}/v1/chat/completions/render"
+        with post(url, {"model": SMOL, "chat_template": template, **body}) as response:
             return json.load(response)["token_ids"]
 
     rendered = {

@@ -47,14 +47,13 @@ class Exam:
         self._facts = facts
         self._report = report
         self._central = None if pod.spec.events else clinic.central
-        self._fixes = Fixes(pod.spec, served.names[0], facts, self._central and self._central.endpoint)
+        self._fixes = Fixes(pod.spec, served.names[0], facts, self._central.endpoint if self._central else None)
         self._links: dict[int, wiring.Link] = {}
 
     async def run(self) -> None:
         clinic, spec, report = self._clinic, self._spec, self._report
-        prober = Prober(
-            clinic.fleet, self._pod, self._central and self._central.witness, self._facts.block_size, clinic.wait
-        )
+        witness = self._central.witness if self._central else None
+        prober = Prober(clinic.fleet, self._pod, witness, self._facts.block_size, clinic.wait)
         ranks = self._ranks()
         async with contextlib.AsyncExitStack() as stack:
             if spec.events:
@@ -157,6 +156,8 @@ class Exam:
     async def _replay(self, ranks: int) -> Finding | None:
         effect = "a lost batch or a restarted router leaves this pod `partial`."
         if (replay := self._spec.replay) is None:
+            if self._central and self._central.endpoint is None and self._facts.binds and self._facts.replay:
+                return None  # The remote indexer dials this pod, and the engine tells it of that socket.
             return warning(f"No replay socket is known, so {effect}", self._fixes.no_replay())
         for endpoint in map(replay.for_rank, range(ranks)):
             if not await self._clinic.sockets.replays(endpoint):

@@ -36,12 +36,14 @@ class Fixes:
     """Where the pod is to connect. None if it is to bind."""
 
     def events_off(self) -> Cause:
-        dial = "" if self.pod.events or self.central else f" Then give --pod {self._dialled(_EVENTS_PORT)}"
-        return Cause(Code.EVENTS_OFF, f"Start it with {self._event_flags()}{dial and '.'}{dial}")
+        dial = "" if self.pod.events or self.central else f"Name it as --pod {self._dialled(_EVENTS_PORT)}. "
+        return Cause(Code.EVENTS_OFF, f"{dial}Start it with {self._event_flags()}")
 
     def bind_connect(self) -> Cause:
         wanted = "connect to the router, and not bind" if self.central else "bind, and not connect"
-        rule = "" if self.facts.engine is Engine.WORKER else " An endpoint binds if it has `*`, and else connects."
+        rule = "" if self.facts.engine is Engine.WORKER else " An endpoint with `*` binds, and any other connects."
+        if not self.central and self.facts.events:
+            wanted += f", unless the router gets --events {self.facts.events}"
         return Cause(Code.BIND_CONNECT, f"It must {wanted}.{rule} Start it with {self._event_flags()}")
 
     def wrong_port(self, bound: int | None = None) -> Cause:

@@ -34,7 +34,7 @@ async def examine_fleet(settings: DoctorSettings) -> Report:
     async with contextlib.AsyncExitStack() as stack:
         context = zmq.asyncio.Context()
         stack.callback(context.destroy, 0)
-        curve = settings.curve_key_file and Curve(settings.curve_key_file)
+        curve = Curve(settings.curve_key_file) if settings.curve_key_file else None
         sockets = EventSockets(context, curve, settings.wait)
         fleet = await stack.enter_async_context(Fleet(settings, CollectorRegistry()))
         with contextlib.suppress(TimeoutError):
@@ -102,11 +102,11 @@ async def _central(settings: DoctorSettings, sockets: EventSockets, general: lis
 def _client(settings: DoctorSettings) -> AsyncClient:
     if settings.indexer:
         token = read_secret(settings.indexer_token_file, "--indexer-token-file")
-        return AsyncClient(str(settings.indexer[0]), token=token, tls=settings.indexer_tls(), timeout=settings.wait)
+        return AsyncClient(str(settings.indexer[0]), token=token, tls=settings.indexer_tls())
     admin, tls = settings.admin or ROUTER_ADMIN, settings.admin_tls()
     address = Address("localhost", admin.port) if admin.host in ANY_HOST else admin
     token = read_secret(settings.admin_token_file, "--admin-token-file")
-    return AsyncClient(f"{'https' if tls else 'http'}://{address}", token=token, tls=tls, timeout=settings.wait)
+    return AsyncClient(f"{'https' if tls else 'http'}://{address}", token=token, tls=tls)
 
 
 async def _problem_with(client: AsyncClient) -> str | None:

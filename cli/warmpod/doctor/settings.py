@@ -42,7 +42,7 @@ class DoctorSettings(FleetSettings, RemoteSettings):
 
     @property
     def finds_event_sources(self) -> bool:
-        return self.events is None
+        return self.events is None and not self.indexer
 
     def admin_tls(self) -> ClientTls | None:
         if not (self.ca_file or self.cert_file):

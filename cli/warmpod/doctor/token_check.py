@@ -43,7 +43,7 @@ class TokenCheck:
     async def run(self, prober: Prober, served: ServedModels) -> Finding | None:
         model = served.names[0]
         load = self._load(sources_of(model, served, self._choices))
-        tokenizer = load and await load.wait(_LOAD_SECONDS)
+        tokenizer = await load.wait(_LOAD_SECONDS) if load else None
         for name, api, fields in _SAMPLES:
             request = parse_request(api.value, msgspec.json.encode({"model": model, **fields}))
             if tokenizer is None:

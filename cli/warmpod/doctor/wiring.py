@@ -33,10 +33,9 @@ def colliding_ports(pods: Sequence[PodSpec], facts: Mapping[str, Facts]) -> Iter
             "replay": pod.replay or _on_pod(pod, told.replay),
         }
         for name, endpoint in bound.items():
-            for rank in range(ranks if endpoint else 0):
-                assert endpoint is not None
-                users[endpoint.for_rank(rank).address].append((pod.id, f"rank {rank}'s {name} port"))
-    reported = set()
+            for rank, ranked in enumerate(map(endpoint.for_rank, range(ranks)) if endpoint else ()):
+                users[ranked.address].append((pod.id, f"rank {rank}'s {name} port"))
+    reported: set[str] = set()
     for address, sharers in users.items():
         for pod_id in {pod_id for pod_id, _ in sharers if len(sharers) > 1} - reported:
             reported.add(pod_id)
@@ -93,7 +92,7 @@ def _dialled_silence(fixes: Fixes, dialled: Endpoint, link: Link | None, caching
             return failure(evidence, fixes.events_off(), fixes.bind_connect(), fixes.wrong_port())
         return failure(evidence, fixes.wrong_port(), *(key or caching))
     port = facts.events.address.port
-    if not facts.binds:
+    if not facts.binds or (facts.events == given and link is Link.NOT_A_PUBLISHER):
         return failure(f"{evidence} The engine connects to {facts.events}.", fixes.bind_connect(), *key)
     if port != given.address.port:
         return failure(f"{evidence} The engine binds port {port}.", fixes.wrong_port(port), *key)

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from warmpod_indexer.tokens.json_limits import MAX_VALUES
 from warmpod_indexer.tokens.request import CannotRender, Request
 
 Message = dict[str, Any]
@@ -17,10 +18,6 @@ _TEXT_FIELDS = {
 }
 _PART_FIELDS = {"type", "closed", "uuid", *_TEXT_FIELDS.values()}
 _UNSET = (None, "auto")
-
-
-class HasMedia(CannotRender):
-    """Only the engine knows how many tokens an image, a clip or a sound becomes."""
 
 
 def template_arguments(request: Request) -> dict[str, Any]:
@@ -99,7 +96,8 @@ def _parts(content: object) -> list[Message]:
         if isinstance(part, str):
             parts.append({"type": "text", "text": part})
         elif _is_media(part):
-            raise HasMedia(f"Content of type {str(part.get('type'))[:40]!r} is not supported.", "messages")
+            # Only the engine knows how many tokens an image, a clip or a sound becomes.
+            raise CannotRender(f"Content of type {str(part.get('type'))[:40]!r} is not supported.", "messages")
         elif isinstance(part, dict) and isinstance(text := part.get(_TEXT_FIELDS.get(part["type"])), str):
             parts.append({"type": "text", "text": text} | {key: part[key] for key in part if key not in _PART_FIELDS})
         else:
@@ -138,6 +136,8 @@ def _tool_call(call: object) -> Message:
         raise CannotRender("Each of `tool_calls` must be an object with a `function`.", "messages")
     arguments = function.get("arguments")
     if isinstance(arguments, str):
+        if len(arguments) > MAX_VALUES and arguments.count(",") + arguments.count("[") > MAX_VALUES:
+            raise CannotRender(f"A tool call's arguments hold over {MAX_VALUES:,} JSON values.", "messages")
         try:
             arguments = json.loads(arguments)  # The engine's own parser, which takes NaN and any size of number.
         except (ValueError, RecursionError):

@@ -80,7 +80,7 @@ class EngineRenderer:
             route = _TOKENIZE
             if not may_tokenize or not self._is_open(pod, route) or (body := _tokenize_body(request)) is None:
                 return None
-            cut = truncation(request, pod.models and pod.models.max_model_len)
+            cut = truncation(request, pod.models.max_model_len if pod.models else None)
             if reply := await self._ask(pod, route, request, body):
                 tokens = parse_token_ids(bytes(msgspec.json.decode(reply.body, type=_TokenizeAnswer).tokens))
                 return Rendered(cut.apply(tokens), (), pod.id, route)

@@ -22,7 +22,7 @@ _NO_TOKEN = (1 << 62).to_bytes(8, "little")
 
 
 def estimated_tokens(request: Request, limit: int) -> TokenIds:
-    values = request.prompts[:1] or [request.fields.get(name) for name in _PROMPT_FIELDS]
+    values = [*request.prompts[:1], *map(request.fields.get, _PROMPT_FIELDS)]
     text = "\n".join(_texts(values)).encode()[: 4 * limit]
     count = len(text) // 4
     ids = bytearray(_NO_TOKEN) * count

@@ -1,9 +1,9 @@
 """Decodes JSON from strangers, within bounds on its depth and on the work that it takes."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -17,26 +17,32 @@ _NESTING = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 _raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def decode(text: bytes, max_depth: int) -> Any:
-    if len(text) > 2 * MAX_VALUES and _scan(text, max_depth) > MAX_VALUES:
-        raise ApiError(400, f"The body holds over {MAX_VALUES:,} JSON values.", code="too_many_values")
+class Decoded(NamedTuple):
+    value: Any
+    values: int
+    """How many values it holds, at any depth."""
+
+
+def decode(text: bytes, max_depth: int) -> Decoded:
+    if len(text) > 2 * MAX_VALUES and any(values > MAX_VALUES for values, _ in _scan(text, max_depth)):
+        raise _too_many()
     value = _decoded(msgspec.json.decode, text, max_depth)
     # Walking the value, a level at a time and in C, is far quicker than scanning its text.
-    level = [value]
+    level, values = [value], 0
     for _ in range(max_depth):
         if not (level := gc.get_referents(*level)):
-            return value
+            break
+        values += len(level)
     if any(isinstance(item, dict | list) for item in level):
         raise _too_deep(max_depth)
-    return value
+    return Decoded(value, values)
 
 
 def raw_fields(text: bytes, max_depth: int) -> dict[str, msgspec.Raw]:
-    """An object's fields, left undecoded."""
-    if len(text) > 2 * MAX_VALUES:
-        _scan(text, max_depth, max_keys=MAX_VALUES)
-    elif text.count(b"[") + text.count(b"{") > max_depth:
-        _scan(text, max_depth)
+    """An object's fields, left undecoded. Numbers are not counted, since lists of token ids are long."""
+    harmless = len(text) <= 2 * MAX_VALUES and text.count(b"[") + text.count(b"{") <= max_depth
+    if not harmless and any(strings > MAX_VALUES for _, strings in _scan(text, max_depth)):
+        raise _too_many()
     fields: dict[str, msgspec.Raw] = _decoded(_raw_fields, text, max_depth)
     return fields
 
@@ -58,8 +64,8 @@ def _decoded(decoder: Callable[[bytes], Any], text: bytes, max_depth: int) -> An
         raise ApiError(400, f"The body is not valid JSON. {error}.", code="invalid_json") from None
 
 
-def _scan(text: bytes, max_depth: int, max_keys: int | None = None) -> int:
-    """Checks the depth and counts the values, in slices between which other threads can run."""
+def _scan(text: bytes, max_depth: int) -> Iterator[tuple[int, int]]:
+    """Checks the depth, and yields the values and strings so far. Other threads can run between its slices."""
     values = quotes = depth = 0
     escaped = b""
     for start in range(0, len(text), _SLICE):
@@ -74,10 +80,12 @@ def _scan(text: bytes, max_depth: int, max_keys: int | None = None) -> int:
             raise _too_deep(max_depth)
         depth = depths[-1]
         values += len(outside) - len(brackets) // 2
-        if max_keys is not None and quotes // 2 > max_keys:
-            raise ApiError(400, f"The body holds over {max_keys:,} JSON values.", code="too_many_values")
-    return values
+        yield values, quotes // 2
 
 
 def _too_deep(max_depth: int) -> ApiError:
     return ApiError(400, f"The body nests arrays and objects over {max_depth} deep.", code="json_too_deep")
+
+
+def _too_many() -> ApiError:
+    return ApiError(400, f"The body holds over {MAX_VALUES:,} JSON values.", code="too_many_values")

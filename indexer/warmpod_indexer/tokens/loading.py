@@ -46,7 +46,7 @@ def load_tokenizer(source: str) -> ModelTokenizer:
         return _load(folder)
     except TemplateError as error:
         raise TokenizerUnavailable(source, f"its chat template is not valid Jinja: {error}") from None
-    except (OSError, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
         raise TokenizerUnavailable(source, _first_line(error)) from None
 
 

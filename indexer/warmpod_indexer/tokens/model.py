@@ -10,7 +10,7 @@ from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.boundaries import Boundaries
 from warmpod_indexer.tokens.buffers import id_bytes
 from warmpod_indexer.tokens.conversation import template_arguments
-from warmpod_indexer.tokens.request import Api, CannotRender, Request
+from warmpod_indexer.tokens.request import Api, CannotRender, Request, too_long
 from warmpod_indexer.tokens.template import ChatTemplate
 from warmpod_indexer.tokens.truncation import truncation
 
@@ -62,16 +62,19 @@ class ModelTokenizer:
         tokens = array("Q", self.encode_piece(text))
         return self._leading + tokens + self._trailing if add_special_tokens else tokens
 
-    def encode_piece(self, text: str) -> bytes:
-        """The bytes of `encode(text)`."""
+    def encode_piece(self, text: str, max_tokens: int | None = None) -> bytes:
+        """The bytes of `encode(text)`. Over `max_tokens`, it raises `ApiError` before it takes memory for them."""
         try:
-            return id_bytes(self._compiled.encode(text, add_special_tokens=False))
+            encoding = self._compiled.encode(text, add_special_tokens=False)
         except (ValueError, TypeError) as error:
             raise CannotRender(f"The prompt cannot be tokenized: {type(error).__name__}.") from None
+        if max_tokens is not None and len(encoding) > max_tokens:
+            raise too_long(max_tokens)
+        return id_bytes(encoding)
 
-    def finish(self, request: Request, pieces: Iterable[bytes], max_model_len: int | None) -> TokenIds:
+    def finish(self, request: Request, pieces: Sequence[bytes], max_model_len: int | None) -> TokenIds:
         """Joins encoded pieces, adds the special tokens that the request asks for, and truncates."""
-        tokens = array("Q", b"".join(pieces))
+        tokens = _joined(pieces)
         cut = truncation(request, max_model_len)
         if request.switch("add_special_tokens", request.api is not Api.CHAT) and (self._leading or self._trailing):
             if cut.side is None:  # The engine leaves it to the tokenizer, which spares its special tokens.
@@ -89,6 +92,17 @@ class ModelTokenizer:
     def token_text(self, token: int) -> str | None:
         """A token as the vocabulary spells it."""
         return self._compiled.id_to_token(token)
+
+
+def _joined(pieces: Sequence[bytes]) -> TokenIds:
+    """With one allocation: for a long prompt, fresh pages cost more than the copying."""
+    if len(pieces) == 1:
+        return array("Q", pieces[0])
+    tokens, start = array("Q", [0]) * (sum(map(len, pieces)) // 8), 0
+    with memoryview(tokens) as ids, ids.cast("B") as view:
+        for piece in pieces:
+            view[start : (start := start + len(piece))] = piece
+    return tokens
 
 
 def _special_ids(compiled: CompiledTokenizer) -> tuple[TokenIds, TokenIds]:

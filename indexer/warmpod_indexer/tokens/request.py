@@ -46,6 +46,8 @@ class Request:
     prompts: list[str | TokenIds] = field(repr=False)
     """A completion's prompts: one, or a batch. Empty for the other kinds, and for a prompt of embeddings."""
     salt: str | None = field(repr=False)
+    values: int
+    """How many JSON values `fields` holds: a measure of the work that rendering takes."""
 
     @property
     def stream(self) -> bool:
@@ -83,30 +85,35 @@ def parse_request(
     if api is None or api is Api.COMPLETIONS:
         raw = json_limits.raw_fields(body, limits.max_json_depth)
         prompt = bytes(raw.pop("prompt", b"null"))
-        fields = json_limits.decode(msgspec.json.encode(raw), limits.max_json_depth)
+        fields, values = json_limits.decode(msgspec.json.encode(raw), limits.max_json_depth)
         api = api or (Api.COMPLETIONS if fields.get("messages") is None else Api.CHAT)
         if api is Api.COMPLETIONS and fields.get("prompt_embeds") is None:
             prompts = _prompts(prompt, limits)
-    elif not isinstance(fields := json_limits.decode(body, limits.max_json_depth), dict):
-        raise json_limits.not_an_object()
+    else:
+        fields, values = json_limits.decode(body, limits.max_json_depth)
+        if not isinstance(fields, dict):
+            raise json_limits.not_an_object()
     model = _model(fields.get("model"), default_model)
     if api in (Api.CHAT, Api.MESSAGES) and not (isinstance(fields.get("messages"), list) and fields["messages"]):
         raise ApiError(400, "`messages` must be a list of at least one message.", param="messages")
     if not isinstance(salt := fields.get("cache_salt"), str | None):
         raise ApiError(400, "`cache_salt` must be a text.", param="cache_salt")
-    return Request(api, model, body, fields, prompts, salt or None)
+    return Request(api, model, body, fields, prompts, salt or None, values)
 
 
 def parse_model(body: bytes, limits: RequestLimits = _DEFAULT_LIMITS) -> str | None:
     """The model, if any, of a JSON body whose prompt is not read."""
     model = bytes(json_limits.raw_fields(body, limits.max_json_depth).get("model", b"null"))
-    return None if model == b"null" else _model(json_limits.decode(model, limits.max_json_depth), None)
+    return None if model == b"null" else _model(json_limits.decode(model, limits.max_json_depth).value, None)
 
 
 def check_length(tokens: int, limits: RequestLimits) -> None:
     if tokens > limits.max_prompt_tokens:
-        message = f"The prompt has {tokens:,} tokens, over the limit of {limits.max_prompt_tokens:,}."
-        raise ApiError(400, message, code="context_length_exceeded")
+        raise too_long(limits.max_prompt_tokens)
+
+
+def too_long(limit: int) -> ApiError:
+    return ApiError(400, f"The prompt is over the limit of {limit:,} tokens.", code="context_length_exceeded")
 
 
 def _model(model: object, default: str | None) -> str:
@@ -125,10 +132,10 @@ def _prompts(raw: bytes, limits: RequestLimits) -> list[str | TokenIds]:
         _check_batch(len(lists), well_formed=not rest.strip())
         return [_token_ids(text.lstrip(b", \t\r\n") + b"]", limits) for text in lists]
     if first == b'"':
-        texts: list[str | TokenIds] = json_limits.decode(raw, limits.max_json_depth)
+        texts: list[str | TokenIds] = json_limits.decode(raw, limits.max_json_depth).value
         _check_batch(len(texts), well_formed=all(isinstance(text, str) for text in texts))
         return texts
-    return [json_limits.decode(raw, 1) if raw.startswith(b'"') else _token_ids(raw, limits)]
+    return [json_limits.decode(raw, 1).value if raw.startswith(b'"') else _token_ids(raw, limits)]
 
 
 def _check_batch(size: int, well_formed: bool) -> None:

@@ -47,7 +47,7 @@ class TokenSettings(RequestLimits):
         tuple[TokenizerChoice, ...],
         "A model's tokenizer: a Hub name, a folder, or `engine` to ask its pods. Default: what the pods loaded.",
     ] = ()
-    token_cache_bytes: Annotated[int, "Memory for the tokens of earlier turns. 0 turns the cache off."] = 256 * 2**20
+    token_cache_bytes: Annotated[int, "Memory for the tokens of earlier turns. 0 turns the cache off."] = 128 * 2**20
     token_check_rate: Annotated[float, "The share of prompts whose tokens are checked against the engine's."] = 0.01
 
     def __post_init__(self) -> None:

@@ -28,12 +28,11 @@ T = TypeVar("T")
 
 # Up to these sizes the work takes a millisecond or two. Past them it goes to a thread.
 _INLINE_BODY_BYTES = 2**19
-_INLINE_MESSAGES = 512
+_INLINE_VALUES = 2048
 _INLINE_NEW_CHARACTERS = 2**16
 _THREADS = 2
 # How long after a load began a request waits for it: before asking the engine, and once that has failed.
 _PATIENCE_SECONDS, _LAST_PATIENCE_SECONDS = 1.0, 10.0
-_LARGEST_CHECKED_BODY = 2**20
 
 
 @dataclass(slots=True)
@@ -42,7 +41,8 @@ class _Model:
 
     name: str
     load: Load | None
-    mismatched: bool = False
+    mismatched_on: str | None = None
+    """The pod whose tokens differed from ours."""
     checking: bool = False
     checked: set[tuple[Api, bool]] = field(default_factory=set)
     """The shapes of request that have been checked at least once."""
@@ -89,10 +89,10 @@ class Tokenizers:
 
     async def parse(self, path: str, body: bytes) -> Request:
         """`parse_request` under the configured limits."""
-        return await self._sized(len(body), lambda: parse_request(path, body, self._settings))
+        return await self._run(len(body) <= _INLINE_BODY_BYTES, lambda: parse_request(path, body, self._settings))
 
     async def parse_model(self, body: bytes) -> str | None:
-        return await self._sized(len(body), lambda: parse_model(body, self._settings))
+        return await self._run(len(body) <= _INLINE_BODY_BYTES, lambda: parse_model(body, self._settings))
 
     async def prompt(self, request: Request, base_model: str | None = None) -> Prompt | None:
         """None if there is nothing to go by. Raises `ApiError` for a prompt over the limit.
@@ -108,8 +108,8 @@ class Tokenizers:
                 except CannotRender:
                     return None
         model = self._model(request.model) or self._model(base_model or "")
-        load = model.load if model and not model.mismatched and request.api in (Api.CHAT, Api.COMPLETIONS) else None
-        tokenizer = load and (load.tokenizer or await load.wait(_PATIENCE_SECONDS))
+        load = model.load if model and not model.mismatched_on and request.api in (Api.CHAT, Api.COMPLETIONS) else None
+        tokenizer = (load.tokenizer or await load.wait(_PATIENCE_SECONDS)) if load else None
         if model and tokenizer and (tokens := await self._local(tokenizer, request)) is not None:
             prompt = self._prompt(request, tokens, "local")
             self._sample(model, request, tokens)
@@ -121,7 +121,7 @@ class Tokenizers:
         if late and (tokens := await self._local(late, request)) is not None:
             return self._prompt(request, tokens, "local")
         limit = self._settings.max_prompt_tokens
-        tokens = await self._sized(4 * len(request.body), lambda: estimated_tokens(request, limit))
+        tokens = await self._run(_is_small(request), lambda: estimated_tokens(request, limit))
         return self._prompt(request, tokens, "estimated") if tokens else None
 
     def _prompt(self, request: Request, tokens: TokenIds, way: str, media: tuple[MediaSpan, ...] = ()) -> Prompt:
@@ -129,27 +129,25 @@ class Tokenizers:
         self._ways[way].inc()
         return Prompt(request.model, tokens, request.salt, media, way == "estimated", request.reads_cache)
 
-    async def _sized(self, size: int, work: Callable[[], T]) -> T:
-        if size <= _INLINE_BODY_BYTES:
+    async def _run(self, inline: bool, work: Callable[[], T]) -> T:
+        if inline:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
     async def _local(self, tokenizer: ModelTokenizer, request: Request) -> TokenIds | None:
-        context, chat = self._context(request), request.api is Api.CHAT
-        text = None if chat else str(request.prompts[0])
+        context = self._context(request)
+        text = None if request.api is Api.CHAT else str(request.prompts[0])
+        max_tokens = self._settings.max_prompt_tokens if request.fields.get("truncate_prompt_tokens") is None else None
 
-        def tokenize(limit: int | None) -> TokenIds | None:
+        def tokenize(max_new_characters: int | None) -> TokenIds | None:
             nonlocal text
             text = tokenizer.render(request) if text is None else text
-            pieces = self._cache.encode(tokenizer, text, request.salt, limit)
+            pieces = self._cache.encode(tokenizer, text, request.salt, max_new_characters, max_tokens)
             return None if pieces is None else tokenizer.finish(request, pieces, context)
 
-        small = len(request.body) <= _INLINE_BODY_BYTES
         try:
-            if small and not (chat and len(request.fields["messages"]) > _INLINE_MESSAGES):
-                tokens = tokenize(_INLINE_NEW_CHARACTERS)
-                if tokens is not None:
-                    return tokens
+            if _is_small(request) and (tokens := tokenize(_INLINE_NEW_CHARACTERS)) is not None:
+                return tokens
             return await asyncio.get_running_loop().run_in_executor(self._threads, tokenize, None)
         except CannotRender:
             return None
@@ -176,8 +174,14 @@ class Tokenizers:
         served = self._fleet.catalog().get(name)
         return served.names[0] if served else name, sources_of(name, served, self._settings.tokenizer)
 
-    def _on_change(self, _: Pod, change: Change) -> None:
+    def _on_change(self, pod: Pod, change: Change) -> None:
         self._fleet_changed |= change in (Change.MODELS, Change.REMOVED)
+        if change in (Change.REMOVED, Change.HEALTHY):
+            # It has been replaced or restarted, perhaps with its flags mended. The next request tells.
+            for model in self._models.values():
+                if model.mismatched_on == pod.id:
+                    model.mismatched_on, model.checked = None, set()
+                    self._mismatch.remove(model.name)
 
     def _forget_departed(self) -> None:
         self._fleet_changed = False
@@ -185,7 +189,8 @@ class Tokenizers:
         configured = (choice.model for choice in self._settings.tokenizer)
         wanted = set(map(self._key, (*self._fleet.catalog(), *configured)))
         for key in self._models.keys() - wanted:
-            self._mismatch.remove(self._models.pop(key).name)
+            if (model := self._models.pop(key)).mismatched_on:
+                self._mismatch.remove(model.name)
         for sources in self._loads.keys() - {sources for _, sources in wanted}:
             del self._loads[sources]
 
@@ -194,7 +199,7 @@ class Tokenizers:
         rate, shape = self._settings.token_check_rate, (request.api, bool(request.fields.get("tools")))
         if (shape in model.checked and random.random() >= rate) or not rate or model.checking:
             return
-        if len(request.body) <= _LARGEST_CHECKED_BODY and self._fleet.serving(request.model):
+        if _is_small(request) and self._fleet.serving(request.model):
             model.checking = True
             model.checked.add(shape)
             check = asyncio.create_task(self._check(model, request, tokens))
@@ -208,13 +213,17 @@ class Tokenizers:
             model.checking = False
         self._results["unanswered" if not rendered else "match" if rendered.tokens == tokens else "mismatch"].inc()
         if rendered and rendered.tokens != tokens:
-            model.mismatched = True
+            model.mismatched_on = rendered.pod
             self._mismatch.labels(model.name).set(1)
             log.warning(
                 "pod %s tokenizes %s otherwise than we do, from token %d on. Its engines are asked from now on, which "
                 "is slower. `warmpod doctor` tells more.",
                 *(rendered.pod, model.name, first_difference(tokens, rendered.tokens)),
             )
+
+
+def _is_small(request: Request) -> bool:
+    return len(request.body) <= _INLINE_BODY_BYTES and request.values <= _INLINE_VALUES
 
 
 def first_difference(ours: TokenIds, theirs: TokenIds) -> int:

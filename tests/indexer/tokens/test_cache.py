@@ -13,6 +13,7 @@ from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.template import ChatTemplate
+from warmpod_proto.errors import ApiError
 
 LETTERS = "ab<>| \nA▁é"
 MERGES = [["▁", "a"], ["a", "b"], ["▁", "▁"], ["a", "<"], [">", "a"], [" ", "<"], ["\n", "\n"], ["b", " "]]
@@ -59,7 +60,7 @@ def tiny_tokenizer(family, added):
 
 
 def through(cache, tokenizer, text, salt=None):
-    return array("Q", b"".join(cache.encode(tokenizer, text, salt, None)))
+    return array("Q", b"".join(cache.encode(tokenizer, text, salt)))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -132,6 +133,16 @@ def test_the_budget_holds_and_the_least_recently_used_go(smol):
         assert 0 < cache.size <= 200_000
     assert cache.encode(smol, hot, None, 4096) is not None
     assert cache.encode(smol, conversation(4, "cold0"), None, 4096) is None
+
+
+@pytest.mark.parametrize("budget", [0, 2**24])
+def test_a_prompt_over_the_limit_is_refused_and_not_kept(smol, budget):
+    cache, text = TokenCache(budget), conversation(10)
+    length = len(smol.encode(text))
+    with pytest.raises(ApiError, match="over the limit"):
+        cache.encode(smol, text, None, max_tokens=length - 1)
+    assert cache.size == 0
+    assert cache.encode(smol, text, None, max_tokens=length)
 
 
 def test_a_budget_of_zero_keeps_nothing(smol):

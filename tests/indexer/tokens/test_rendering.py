@@ -13,6 +13,7 @@ from tests.support.chats import (
     RENDERED_BY_VLLM,
     SMOL,
     TEMPLATES,
+    call,
     model_folder,
     said,
 )
@@ -55,6 +56,7 @@ def test_every_feature_renders_as_real_vllm_rendered_it(tokenizers, template):
     [
         ({"messages": [said("user", "STOP")]}, "takes no orders"),
         ({"messages": [said("user", [{"type": "input_audio"}])]}, "'input_audio' is not supported"),
+        ({"messages": [said("assistant", "", tool_calls=[call("[" + "0," * 600_000)])]}, "over 500,000 JSON values"),
         ({"messages": [QUESTION], "chat_template": "{{ 1 }}"}, "its own chat template"),
         ({"messages": [QUESTION], "continue_final_message": True}, "needs `add_generation_prompt` false"),
         ({"messages": [QUESTION], "truncate_prompt_tokens": -1}, "context length is not known"),

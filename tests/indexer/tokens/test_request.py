@@ -109,7 +109,7 @@ def test_the_token_limit_is_exact_for_ids():
     limits = RequestLimits(max_prompt_tokens=10)
     assert len(parse(COMPLETIONS, limits, prompt=[7] * 10).prompts[0]) == 10
     for prompt in ([7] * 11, [[7], [7] * 11]):
-        assert "11 tokens, over the limit of 10" in refusal(parse, COMPLETIONS, limits, prompt=prompt).message
+        assert "over the limit of 10 tokens" in refusal(parse, COMPLETIONS, limits, prompt=prompt).message
 
 
 def depth_of(value):

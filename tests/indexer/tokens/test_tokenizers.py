@@ -13,6 +13,7 @@ from prometheus_client import CollectorRegistry
 
 from tests.support.chats import QUESTION, TOOL, model_folder, said, smol_folder, text
 from tests.support.engines import front, worker
+from tests.support.processes import free_address
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.keys import prompt_keys
@@ -23,6 +24,7 @@ from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.settings import TokenizerChoice, TokenSettings
 from warmpod_indexer.tokens.tokenizers import Tokenizers
+from warmpod_proto.addresses import Address
 from warmpod_proto.errors import ApiError
 from warmpod_worker.settings import AdapterOption
 
@@ -43,7 +45,7 @@ async def start():
 def tokens(start):
     async def make(*urls, source=None, **options):
         registry = CollectorRegistry()
-        fleet = await start(Fleet(FleetSettings(pod=tuple(map(PodSpec.parse, urls))), registry))
+        fleet = await start(Fleet(FleetSettings(health_interval=0.5, pod=tuple(map(PodSpec.parse, urls))), registry))
         await fleet.settled()
         choices = (TokenizerChoice("demo", str(source)),) if source else ()
         tokenizers = await start(Tokenizers(TokenSettings(tokenizer=choices, **options), fleet, registry))
@@ -233,6 +235,27 @@ async def test_a_mismatch_switches_the_model_to_the_engine(tokens, start, caplog
     assert (await reader.prompt(**HI, model="a")).tokens.tolist() == HI_IDS
     assert "tokenizes demo otherwise" in caplog.text
     assert "secret" not in caplog.text
+
+
+async def test_a_mismatch_ends_when_the_pod_comes_back_mended(tokens, start):
+    listen = Address.parse(free_address())
+
+    async def mismatched():
+        await reader.prompt(**HI)
+        return reader.count("tokenizer_mismatch", model="demo")
+
+    async def ejected():
+        return not reader.count("pod_healthy", pod=str(listen))
+
+    async def matched():
+        return not await mismatched() and reader.count("token_checks_total", result="match")
+
+    async with worker(listen=listen, tokenizer=str(smol_folder())) as url:
+        reader = await tokens(url, source="demo")
+        await until(mismatched)
+    await until(ejected)
+    await start(worker(listen=listen))
+    await until(matched)
 
 
 @pytest.mark.parametrize(("rate", "checks"), [(0, 0), (1e-12, 2)])
