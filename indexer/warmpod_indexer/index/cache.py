@@ -108,10 +108,9 @@ class PodCache:
         for end, event in enumerate(events):
             if isinstance(event, Clear):
                 self._apply(events[start:end], applied)
-                # The event does not say whether offload tiers were emptied too. They are taken to be.
-                offloads = bool(self.shelves.chunks)
+                survivors = self.shelves.may_outlive_a_clear(all_listed=self.state is PodState.EXACT)
                 self.drop_blocks()
-                self.complete, applied.cleared, start = not offloads, True, end + 1
+                self.complete, applied.cleared, start = not survivors, True, end + 1
         self._apply(events[start:], applied)
         for store in list(self._adoptions.unplaced):
             # Checked one by one, since each adoption may place the stores after it.

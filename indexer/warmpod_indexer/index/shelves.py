@@ -87,6 +87,12 @@ class Shelves:
             self._learn_chunk(store, group, size)
         return rack.shelf
 
+    def may_outlive_a_clear(self, all_listed: bool) -> bool:
+        """A clear does not say whether offload tiers went too. Only SGLang's host memory always does."""
+        media = [place.medium for place, rack in self.racks.items() if len(rack.shelf)]
+        media += [] if all_listed else [medium for medium, _ in self.chunks]
+        return any(medium not in (GPU, "cpu_pinned") for medium in media)
+
     def open(self, place: Place, block_size: int, unit: int) -> Rack:
         rack = self.racks[place] = Rack(self._tables.open_shelf(block_size // unit), block_size, block_size // unit)
         self.all.append(rack.shelf)

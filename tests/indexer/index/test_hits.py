@@ -90,6 +90,12 @@ def test_a_clear_empties_offload_tiers_that_may_have_survived(pod):
     assert (pod.hit(5), pod.cache.state) == (0, PodState.PARTIAL)
 
 
+def test_a_clear_leaves_no_doubt_about_sglang_s_host_pages_or_an_empty_tier(pod):
+    pod.send(stored([1]), placeholder(1), removed(1, medium="CPU"), stored([1], medium="CPU_PINNED"))
+    pod.send(["AllBlocksCleared"])
+    assert pod.cache.state is PodState.EXACT
+
+
 def test_an_offload_hit_needs_every_group(pod):
     pod.send(stored([1, 2], **FULL), stored([2], end=8, **MAMBA), placeholder(1, 2), removed(1, 2))
     assert pod.hit(9) == 0
@@ -126,6 +132,12 @@ def test_groups_with_different_block_sizes(pod):
 def test_a_mamba_state_within_a_block_is_found_through_the_full_group(pod):
     pod.send(stored(range(1, 7), **FULL), stored([4], size=16, **MAMBA), stored([6], 20, parent=5, **MAMBA))
     assert [pod.hit(length) for length in (17, 24, 25)] == [16, 16, 24]
+
+
+def test_a_partial_entry_that_comes_first_is_not_taken_for_the_block_size(pod):
+    pod.send(stored([9], 50, **FULL), stored([9], 50, **MAMBA))
+    pod.send(stored([1, 2], size=16, **FULL), stored([2], end=32, size=16, **MAMBA))
+    assert (pod.hit(33), pod.hit(32), pod.cache.block_size, pod.cache.state) == (32, 0, 16, PodState.PARTIAL)
 
 
 @pytest.mark.parametrize("kind", [None, "chunked_local_attention", "unknown"])
