@@ -1,6 +1,7 @@
 """Adapters that come and go while a real, tiny model serves."""
 
 import asyncio
+import io
 import json
 import shutil
 import tempfile
@@ -205,3 +206,10 @@ async def test_the_routes_are_off_by_default_and_paths_need_a_folder(models, she
             assert (status, "--adapter-routes" in body["error"]["message"]) == (404, True)
     async with serving(str(models / "llama3"), backend="torch", tokenizer="demo", adapter_routes=True) as pod:
         assert (await pod.post("/v1/load_lora_adapter", lora_name="a", lora_path=str(shelf / "a")))[0] == 403
+
+
+async def test_an_upload_may_be_larger_than_any_other_body():
+    async with serving(adapter_routes=True) as pod:
+        assert (await upload(pod, lora_name="x", adapter_config=b"{}", adapter_model=io.BytesIO(bytes(33 << 20))))[
+            0
+        ] == 200

@@ -69,6 +69,7 @@ def test_settings_that_cannot_be_met(models, options, message):
         ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"num_key_value_heads": [2, 2]}, "lists 2 values for 3 layers"),
+        ({"num_kv_heads": [2]}, "lists 1 values for 3 layers"),
         ({"num_key_value_heads": 3}, "no multiple"),
         ({"num_key_value_heads": [2, 1, 2]}, r"layers\.1\.self_attn\.k_proj\.weight' has the shape \[32, 48\]"),
         ({"model_type": "llama"}, "_norm.weight' has no place"),

@@ -83,7 +83,10 @@ class Witness:
         for probe in probes:
             again = sequence(probe.tokens, adapter=probe.adapter, salt=probe.salt)
             scores = self.index.score(Prompt(probe.adapter.name if probe.adapter else "base", again.tokens, again.salt))
-            assert sum(score.cached_tokens for score in scores) == len(cache.find_prefix(again)) * B
+            again.blocks = cache.find_prefix(again)
+            assert sum(score.cached_tokens for score in scores) == len(again.blocks) * B
+            for position in range(len(again.blocks) * B):
+                assert self.memory.get(self.slot(again, position)) == self.meaning(again, position)
 
 
 @settings(max_examples=120)

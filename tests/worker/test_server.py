@@ -99,6 +99,7 @@ async def test_stops(pod, options, text, tokens):
         ({"top_p": 0}, 400, "top_p"),
         ({"stream": "yes"}, 400, "stream"),
         ({"stop": [1]}, 400, "stop[0]"),
+        ({"cache_salt": "s" * 1025}, 400, "cache_salt"),
         ({"n": 2}, 400, "n"),
         ({"logprobs": 0}, 400, "logprobs"),
         ({"echo": True}, 400, "echo"),
@@ -228,3 +229,9 @@ async def test_an_api_key_guards_v1_and_not_health(tmp_path):
         ]
         assert [await cached(pod, [1] * 17, model=name) for name in ("one", "two")] == [0, 16]
         assert (await pod.post("/reset_prefix_cache"))[0] == 404
+
+
+async def test_health_fails_once_the_engine_has_stopped(pod):
+    pod.worker.stop()
+    async with pod.http.get("/health") as response:
+        assert response.status == 503

@@ -40,7 +40,8 @@ async def serve(settings: WorkerSettings) -> AsyncIterator[Worker]:
                 await worker.load_adapter(option.name, option.folder)
             except AdapterError as error:
                 raise UsageError(f"cannot load --adapter {option.name}: {error}") from None
-        stack.callback(asyncio.create_task(worker.run()).cancel)
+        worker.start()
+        stack.callback(worker.stop)
         app = Routes(settings, worker, tokenizer).app()
         await stack.enter_async_context(listening(app, settings.listen, "--listen", drain_seconds=_DRAIN_SECONDS))
         _log.info(
@@ -52,6 +53,8 @@ async def serve(settings: WorkerSettings) -> AsyncIterator[Worker]:
             backend.cache.block_size,
             backend.max_model_len,
         )
+        if settings.events_to and settings.topic is None and settings.listen.host in ("0.0.0.0", "::"):
+            _log.warning("The topic %s names no pod that an indexer can match. Set --topic", settings.event_topic)
         yield worker
 
 

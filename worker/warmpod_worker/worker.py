@@ -44,6 +44,18 @@ class Worker:
         self._abandoned: list[Sequence] = []
         self._has_work = asyncio.Event()
         self._stepping = asyncio.Lock()
+        self._loop: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        self._loop = asyncio.create_task(self._run())
+
+    def stop(self) -> None:
+        if self._loop:
+            self._loop.cancel()
+
+    @property
+    def healthy(self) -> bool:
+        return self._loop is not None and not self._loop.done()
 
     async def load_adapter(self, name: str, source: str | os.PathLike[str] | AdapterBuffer | None = None) -> None:
         """Serves a PEFT adapter from a folder or from memory. Raises `AdapterError`, and then changes nothing."""
@@ -85,7 +97,7 @@ class Worker:
             if sequence.finish_reason is None:
                 self._abandoned.append(sequence)
 
-    async def run(self) -> None:
+    async def _run(self) -> None:
         while True:
             await self._has_work.wait()
             async with self._stepping:

@@ -9,11 +9,12 @@ from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 
 from warmpod_proto.errors import ApiError
-from warmpod_worker.backend import ADAPTER_FILES, AdapterBuffer, AdapterError
+from warmpod_worker.backend import ADAPTER_FILES, AdapterBuffer, AdapterError, AdapterSource
 from warmpod_worker.settings import WorkerSettings
 from warmpod_worker.worker import Worker
 
 _PARTS = ("lora_name", "adapter_config", "adapter_model")
+_UPLOADS_AT_ONCE = 4
 
 
 class _Named(msgspec.Struct):
@@ -25,15 +26,17 @@ class AdapterRoutes:
     def __init__(self, settings: WorkerSettings, worker: Worker) -> None:
         self._settings = settings
         self._worker = worker
+        self._uploads = asyncio.Semaphore(_UPLOADS_AT_ONCE)
 
     async def load(self, request: web.Request) -> web.Response:
         self._check_enabled()
-        source: Path | AdapterBuffer | None
         if request.content_type == "multipart/form-data":
-            name, source = await self._read_upload(request)
-        else:
-            body = await _read_json(request)
-            name, source = body.lora_name, await asyncio.to_thread(self._confined, body.lora_path)
+            async with self._uploads:
+                return await self._load(*await self._read_upload(request))
+        body = await _read_json(request)
+        return await self._load(body.lora_name, await asyncio.to_thread(self._confined, body.lora_path))
+
+    async def _load(self, name: str, source: AdapterSource | None) -> web.Response:
         try:
             await self._worker.load_adapter(name, source)
         except AdapterError as error:

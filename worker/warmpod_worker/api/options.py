@@ -10,7 +10,7 @@ from warmpod_proto.errors import ApiError
 from warmpod_worker.engine.sequence import Sampling
 
 _Count = Annotated[int, Meta(ge=1)]
-_Stop = Annotated[str, Meta(max_length=1024)]
+_ShortText = Annotated[str, Meta(max_length=1024)]
 
 # Each option with the values, beside null, that ask for nothing. The first table would change an answer's shape.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
@@ -61,10 +61,11 @@ class Options(msgspec.Struct):
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=64)] | None = None
+    stop: _ShortText | Annotated[list[_ShortText], Meta(max_length=64)] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    cache_salt: _ShortText | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 

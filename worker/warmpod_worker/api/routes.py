@@ -144,6 +144,8 @@ class Routes:
         return web.Response()
 
     async def _health(self, _: web.Request) -> web.Response:
+        if not self._worker.healthy:
+            raise ApiError(503, "The engine has stopped.")
         return web.Response()
 
     async def _metrics(self, _: web.Request) -> web.Response:
