@@ -9,7 +9,6 @@ Sequence numbers alone prove nothing, since a restarted engine counts from 0 aga
 - A quiet engine is asked the same question now and then, which finds a lost last batch and a silent restart.
 """
 
-import math
 from enum import Enum, auto
 
 from warmpod_indexer.streams.backlog import Backlog
@@ -21,8 +20,7 @@ PATIENCE_SECONDS = 30.0
 """How long hidden blocks wait for an engine that says nothing at all, and so may only be paused."""
 _QUIET_SECONDS = 1.0
 _TRIES = 2
-_REBUILDS = 3
-_REBUILD_SECONDS = 5.0
+_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 600.0
 _STRAGGLER_SECONDS = 5.0
 
 
@@ -32,7 +30,7 @@ class _Goal(Enum):
     PROBE = auto()
     """Nothing is known to be wrong. A live batch ends it."""
     REBUILD = auto()
-    """Replay has failed before. If it now reaches further back than the mirror does, start again from it."""
+    """The mirror is partial. If replay reaches further back than it does, start again from there."""
 
 
 class EngineFollower:
@@ -46,17 +44,30 @@ class EngineFollower:
         self._progressed = False
         self._failures = 0
         self._doubted = False
-        self._replay_failed = False
-        self._rebuilds_left = _REBUILDS
-        self._hidden_at = self._asked_at = self._heard_at = now
-        self._stale_before, self._stale_until = -math.inf, -math.inf
+        self._heard_live = False
+        """Whether a batch has arrived on this connection."""
+        self._from_start = False
+        self._log_works = False
+        """Whether replay has ever returned a batch."""
+        self._log_searched = -1
+        """The mirror's generation when replay was last found to reach no further back."""
+        self._rebuild_at, self._rebuild_pause = now, _REST_SECONDS
+        self._hidden_at = self._asked_at = self._heard_at = self._resting_until = now
+        self._newest: Mark | None = None
+        """Of the batches that were dropped or held. It still tells stragglers from news while the mirror is empty."""
+        self._dropped_at = now
         if has_replay:
             self.suspect(now)
 
     def receive(self, message: Message, now: float) -> None:
-        self._heard_at = now
+        self._heard_at, self._heard_live = now, True
         if self._goal is _Goal.PROBE:
             self._goal = self.fetch = None
+        elif self._goal is _Goal.CATCH_UP and message.seq == 0 and self._mirror.last is None:
+            self._hold(message)
+            if not self._is_straggler(Mark.of(message), now):  # The very first batch leaves nothing to catch up on.
+                self._settle(now, may_fetch=True)
+            return
         if self._goal is not None:
             self._hold(message)
         if self._goal is not _Goal.CATCH_UP:
@@ -74,21 +85,22 @@ class EngineFollower:
     def disconnected(self, now: float) -> None:
         self.suspect(now)
         # Nothing old can arrive on a new connection, and the next engine may have another clock.
-        self._stale_until = -math.inf
-        self._rebuilds_left = _REBUILDS
+        self._newest, self._heard_live = None, False
 
     def tick(self, now: float, probe_interval: float) -> None:
-        if not self._has_replay or self._goal is not None:
+        if not self._has_replay or self._goal is not None or now < self._resting_until:
             return
-        if self._replay_failed:
-            if self._rebuilds_left and now - self._asked_at >= max(probe_interval, _REBUILD_SECONDS):
-                self._ask(_Goal.REBUILD, now)
-        elif now - self._heard_at >= _QUIET_SECONDS and now - self._asked_at >= probe_interval:
+        if now - self._asked_at < probe_interval:
+            return
+        mirror = self._mirror
+        if not mirror.exact and now >= self._rebuild_at and self._log_searched != mirror.generation:
+            self._ask(_Goal.REBUILD, now)
+        elif now - self._heard_at >= _QUIET_SECONDS:
             self._ask(_Goal.PROBE, now)
 
     def on_reply(self, message: Message, now: float) -> None:
         mirror = self._mirror
-        self._replies += 1
+        self._replies, self._log_works = self._replies + 1, True
         if self._goal is _Goal.REBUILD and not self._start_rebuild(message, now):
             return
         last = mirror.last
@@ -109,24 +121,27 @@ class EngineFollower:
 
     def on_end(self, now: float, complete: bool) -> None:
         """`complete` is false if the replies stopped before their end marker."""
-        mirror, goal = self._mirror, self._goal
+        mirror = self._mirror
         self._failures = 0 if self._progressed else self._failures + 1
-        if complete and not self._replies and mirror.last is None:
-            mirror.start(exact=True)  # The engine has published nothing yet.
-            self._replay_failed = self._doubted = False
-            self._settle(now, may_fetch=self._failures < _TRIES)
-        elif goal is _Goal.REBUILD or (goal is _Goal.PROBE and not complete and not self._replies):
-            self._rest()
-        elif complete and not self._replies:
+        if complete and not self._replies and mirror.last is not None:
             self._start_over(now, Incident.RESTART)
+        elif complete and not self._replies and self._log_works and self._backlog.take_all():
+            self._catch_up(now)  # What was waiting is from before a restart, or will be in the next answer.
         elif complete:
-            self._replay_failed = False
+            if not self._replies:  # The engine has published nothing yet, unless its log keeps nothing.
+                mirror.start(exact=self._log_works or not self._heard_live)
+            elif self._from_start:
+                self._log_searched, self._rebuild_at, self._rebuild_pause = mirror.generation, now, _REST_SECONDS
+            self._doubted = False
             self._settle(now, may_fetch=self._failures < _TRIES)
+        elif self._goal is not _Goal.CATCH_UP and not self._replies:
+            self._rest()
+            self._resting_until = now + _REST_SECONDS
         elif self._failures < _TRIES or self._may_be_paused(now):
             self._catch_up(now)
         else:
             self._drop(now)
-            self._replay_failed = True
+            self._resting_until = now + _REST_SECONDS
             self._settle(now, may_fetch=False)
 
     def _take(self, message: Message, now: float, may_fetch: bool) -> None:
@@ -137,7 +152,7 @@ class EngineFollower:
             return
         mark = Mark.of(message)
         if last is None:
-            if now < self._stale_until and mark.timestamp < self._stale_before:
+            if self._is_straggler(mark, now):
                 mirror.count(Incident.DUPLICATE)
                 return
         elif message.seq > last.seq:
@@ -155,24 +170,39 @@ class EngineFollower:
             self._hold(message)
             self._catch_up(now)
             return
-        self._replay_failed = self._has_replay and message.seq > 0
+        if self._has_replay and message.seq > 0:
+            self._resting_until = now + _REST_SECONDS
         self._drop(now)
         mirror.start(exact=message.seq == 0)
         mirror.apply(message)
 
     def _hold(self, message: Message) -> None:
+        self._note(Mark.of(message))
         if self._backlog.add(message):
             self._mirror.count(Incident.OVERFLOW)
 
     def _drop(self, now: float) -> None:
-        if self._mirror.last is not None:
-            self._stale_before, self._stale_until = self._mirror.last.timestamp, now + _STRAGGLER_SECONDS
+        if self._mirror.last is not None and self._heard_live:
+            self._note(self._mirror.last)
+        self._dropped_at = now
         self._mirror.drop()
+
+    def _note(self, mark: Mark) -> None:
+        if self._newest is None or not mark.timestamp < self._newest.timestamp:
+            self._newest = mark
+
+    def _is_straggler(self, mark: Mark, now: float) -> bool:
+        """An older batch with a higher number is from before a restart or, if such keep coming, a clock set back."""
+        newest = self._newest
+        if newest is None or not mark.timestamp < newest.timestamp:
+            return False
+        return mark.seq <= newest.seq or now - self._dropped_at < _STRAGGLER_SECONDS
 
     def _ask(self, goal: _Goal, now: float) -> None:
         last = self._mirror.last
         self.fetch = Fetch(0 if last is None or goal is _Goal.REBUILD else last.seq)
         self._goal, self._replies, self._progressed, self._asked_at = goal, 0, False, now
+        self._from_start = last is None or goal is _Goal.REBUILD
 
     def _catch_up(self, now: float) -> None:
         self._hide(now)
@@ -196,10 +226,12 @@ class EngineFollower:
             and first.seq >= self._mirror.first_seq
             and not timestamp_of(first.payload) > last.timestamp
         ):
-            self._replay_failed = False
+            self._log_searched = self._mirror.generation
             self._rest()
             return False
-        self._rebuilds_left -= 1
+        # A rebuild that fails halfway costs what was known, so each waits twice as long as the last.
+        self._rebuild_at = now + self._rebuild_pause
+        self._rebuild_pause = min(2 * self._rebuild_pause, _LONGEST_REST_SECONDS)
         self._goal = _Goal.CATCH_UP
         self._hide(now)
         self._drop(now)

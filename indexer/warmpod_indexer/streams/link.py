@@ -20,7 +20,7 @@ from warmpod_proto.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 
-SILENT_FETCH_SECONDS = 1.5
+_CHECK_SECONDS, _SILENT_CHECKS = 0.5, 3
 _FETCHES_AT_ONCE = 256
 
 
@@ -161,13 +161,15 @@ class Link:
                 self.stream.on_reply(message, time.monotonic())
         self.follow_up()
 
-    def _watch(self, fetch: Fetch) -> None:
+    def _watch(self, fetch: Fetch, silent_checks: int = 0) -> None:
+        """Counts checks, not seconds, so that a pause of this process does not pass for the engine's silence."""
         loop = self._fetches.sockets.loop
-        self._timer = loop.call_later(SILENT_FETCH_SECONDS, self._check, fetch, fetch.progress)
+        self._timer = loop.call_later(_CHECK_SECONDS, self._check, fetch, fetch.progress, silent_checks)
 
-    def _check(self, fetch: Fetch, progress: int) -> None:
-        if fetch.progress > progress or (self._replies and self._replies.queued):
-            self._watch(fetch)
+    def _check(self, fetch: Fetch, progress: int, silent_checks: int) -> None:
+        silent_checks = 0 if fetch.progress > progress else silent_checks + 1
+        if silent_checks < _SILENT_CHECKS:
+            self._watch(fetch, silent_checks)
             return
         if fetch.start is not None:
             log.warning("%s gets no answer from its replay socket, %s", self.stream, self._replay)

@@ -155,7 +155,7 @@ class Mirror:
         except DumpError as error:
             raise SnapshotError(str(error)) from None
         self.last, self.epoch, self.exact, self.heard = snapshot.last, snapshot.epoch, snapshot.exact, True
-        self.first_seq, self.first_timestamp = 0, math.nan
+        self.first_seq, self.first_timestamp = 1, math.nan  # Only a whole log is known to reach further back.
         self.generation += 1
         self.show(hidden=True)
 

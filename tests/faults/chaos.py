@@ -1,0 +1,218 @@
+"""`make chaos`: requests through real processes on loopback, while workers, sidecars, indexer and Redis fail."""
+
+import argparse
+import asyncio
+import json
+import math
+import random
+import re
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
+
+import aiohttp
+
+from tests.support.processes import Process, free_address, free_endpoint, free_port
+
+WORKERS, USERS, OUTPUT_TOKENS = 3, 16, 8
+REQUESTS_PER_SECOND = 110
+HANG_SECONDS = 60
+EXACT_WITHIN_SECONDS = 5
+WORDS = "cache pod block token prefix router index event replay answer question system".split()  # noqa: SIM905
+
+
+class Part:
+    """A process that can be killed and started again."""
+
+    def __init__(self, stack, *command):
+        self._stack, self._command = stack, command
+        self.start()
+
+    def start(self):
+        self.process = self._stack.enter_context(Process(*self._command, cwd=tempfile.gettempdir()))
+
+
+class Deployment:
+    def __init__(self, stack):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="warmpod-chaos-")))
+
+        def start(*arguments):
+            return Part(stack, sys.executable, "-m", "warmpod", *arguments)
+
+        port = free_port()
+        self.redis = Part(stack, "redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "")
+        self.pods = [free_address() for _ in range(WORKERS)]
+        self.workers, self.sidecars, shared = [], [], ["--redis", f"redis://127.0.0.1:{port}"]
+        for number, pod in enumerate(self.pods):
+            engine_events, engine_replay, events, replay = (free_endpoint() for _ in range(4))
+            # The engines' logs are far shorter than their lives, so that replay alone cannot heal anything.
+            worker = ["--model", "demo", "--backend", "timed", "--step-ms", 5, "--cache-tokens", 32768]
+            worker += ["--events", engine_events, "--replay", engine_replay, "--replay-batches", 1500]
+            self.workers.append(start("worker", "--listen", pod, *worker))
+            sidecar = ["--engine-events", engine_events, "--engine-replay", engine_replay, "--events", events]
+            sidecar += ["--replay", replay, "--state-dir", folder / str(number), "--checkpoint-interval", 1]
+            self.sidecars.append(start("sidecar", "--engine", f"http://{pod}", *sidecar))
+            shared += ["--pod", f"http://{pod},events={events},replay={replay}"]
+        self.listen, self.admin, self.http, grpc = (free_address() for _ in range(4))
+        self.indexer = start("indexer", "--http", self.http, "--grpc", grpc, "--checkpoint-interval", 1, *shared)
+        self.router = start("router", "--listen", self.listen, "--admin", self.admin, "--indexer", grpc, *shared)
+
+
+class Chaos:
+    def __init__(self, deployment, session, requests, seed):
+        self.deployment, self.session, self.requests = deployment, session, requests
+        self.rng = random.Random(seed)
+        self.system = {"role": "system", "content": self.text(80)}
+        self.sent = self.allowed = 0
+        self.next_at = 0.0
+        self.outages = []
+        """[pod, from, until] of each killed or paused worker."""
+        self.outcomes, self.complaints, self.slowest = Counter(), [], 0.0
+
+    def text(self, words):
+        return " ".join(self.rng.choices(WORDS, k=words))
+
+    async def run(self):
+        parts = self.deployment
+        await self.until(self.all_exact)
+        await self.until(lambda: self.get(f"http://{parts.admin}/readyz"))
+        faults = [
+            ("worker killed", "kill", 2, [parts.workers[0]]),
+            ("worker paused", "pause", 6, [parts.workers[1]]),
+            ("sidecar killed", "kill", 2, [parts.sidecars[2]]),
+            ("sidecar paused", "pause", 5, [parts.sidecars[0]]),
+            ("indexer killed", "kill", 2, [parts.indexer]),
+            ("indexer paused", "pause", 5, [parts.indexer]),
+            ("Redis killed", "kill", 4, [parts.redis]),
+            ("Redis paused", "pause", 5, [parts.redis]),
+            ("indexer and Redis killed", "kill", 2, [parts.indexer, parts.redis]),
+            ("worker and sidecar killed", "kill", 2, [parts.workers[2], parts.sidecars[2]]),
+        ]
+        print(f"{'Fault':28}{'down':>6}{'all exact after':>18}{'slowest request':>18}")
+        async with asyncio.TaskGroup() as group:
+            for _ in range(USERS):
+                group.create_task(self.user())
+            for number, fault in enumerate(faults):
+                # Each fault gets its share of the requests, and strikes early in it.
+                start, self.allowed = self.allowed, self.requests * (number + 1) // len(faults)
+                while self.sent < start + (self.allowed - start) // 10:
+                    await asyncio.sleep(0.01)
+                await self.strike(*fault)
+        await self.check_the_end()
+
+    async def strike(self, name, how, seconds, parts):
+        pods = [
+            pod for pod, worker in zip(self.deployment.pods, self.deployment.workers, strict=True) if worker in parts
+        ]
+        outages = [[pod, time.monotonic(), math.inf] for pod in pods]
+        self.outages += outages
+        self.slowest = 0.0
+        for part in parts:
+            part.process.kill() if how == "kill" else part.process.send(signal.SIGSTOP)
+        await asyncio.sleep(seconds)
+        for part in parts:
+            part.start() if how == "kill" else part.process.send(signal.SIGCONT)
+        back_at = time.monotonic()
+        for outage in outages:
+            outage[2] = back_at
+        await self.until(self.all_exact)
+        took = time.monotonic() - back_at
+        if self.deployment.indexer in parts and took > EXACT_WITHIN_SECONDS:
+            self.complaints.append(f"{name}: the indexer took {took:.1f} s to be exact")
+        while self.sent < self.allowed:
+            await asyncio.sleep(0.05)
+        print(f"{name:28}{seconds:>4} s{took:>16.1f} s{self.slowest:>16.1f} s", flush=True)
+
+    async def user(self):
+        messages = []
+        while self.sent < self.requests:
+            if self.sent >= self.allowed or time.monotonic() < self.next_at:
+                await asyncio.sleep(max(0.005, self.next_at - time.monotonic()))
+                continue
+            self.sent, self.next_at = self.sent + 1, max(self.next_at, time.monotonic() - 0.1) + 1 / REQUESTS_PER_SECOND
+            if not 0 < len(messages) < 12:
+                messages = [self.system]
+            messages.append({"role": "user", "content": self.text(20)})
+            self.outcomes[await self.request(messages, stream=self.rng.random() < 0.5)] += 1
+            messages.append({"role": "assistant", "content": self.text(4)})
+
+    async def request(self, messages, stream):
+        body = {"model": "demo", "messages": messages, "max_tokens": OUTPUT_TOKENS, "stream": stream}
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(HANG_SECONDS), self.chat(body) as response:
+                text = await response.text()
+        except (TimeoutError, aiohttp.ClientError) as error:
+            self.complaints.append(f"a request hung or lost its connection: {error!r}")
+            return "failed"
+        self.slowest = max(self.slowest, time.monotonic() - began)
+        finished = re.search(r'"finish_reason": ?"length"', text) and (not stream or text.rstrip().endswith("[DONE]"))
+        if response.status == 200 and finished:
+            return "answered"
+        pod, ended = response.headers.get("x-warmpod-pod"), time.monotonic()
+        was_struck = any(pod == struck and began <= until and ended >= since for struck, since, until in self.outages)
+        if stream and response.status == 200 and was_struck and '"error"' in text:
+            return "broke off with an error event, streaming from a struck worker"
+        self.complaints.append(f"a request to {pod} failed with {response.status}: {text[-200:]!r}")
+        return "failed"
+
+    def chat(self, body):
+        return self.session.post(f"http://{self.deployment.listen}/v1/chat/completions", json=body)
+
+    async def get(self, url, body=None):
+        """The answer's text, or None unless it is a 200."""
+        try:
+            async with asyncio.timeout(2), self.session.request("POST" if body else "GET", url, json=body) as response:
+                return await response.text() if response.status == 200 else None
+        except (TimeoutError, aiohttp.ClientError):
+            return None
+
+    async def scores(self, prompt):
+        text = await self.get(f"http://{self.deployment.http}/v1/score", {"model": "demo", **prompt})
+        return json.loads(text)["pods"] if text else []
+
+    async def all_exact(self):
+        return [score["state"] for score in await self.scores({"prompt": [1]})] == ["exact"] * WORKERS
+
+    async def until(self, condition):
+        async with asyncio.timeout(HANG_SECONDS):
+            while not await condition():
+                await asyncio.sleep(0.05)
+
+    async def check_the_end(self):
+        """Every pod is asked directly, to see that `exact` is true. No load may be left on the router's books."""
+        await asyncio.sleep(1)
+        prompt = {"messages": [self.system, {"role": "user", "content": self.text(20)}]}
+        for score in await self.scores(prompt):
+            body = {"model": "demo", "max_tokens": 1, **prompt}
+            usage = json.loads(await self.get(f"http://{score['pod']}/v1/chat/completions", body))["usage"]
+            if score["cached_tokens"] != usage["prompt_tokens_details"]["cached_tokens"]:
+                self.complaints.append(f"{score} is not what the worker reports: {usage}")
+        metrics = await self.get(f"http://{self.deployment.admin}/metrics")
+        loads = re.findall(r"^warmpod_\w*in_flight\S* (\S+)$", metrics, re.MULTILINE)
+        if not loads or any(map(float, loads)):
+            self.complaints.append(f"the router's load did not return to zero: {loads}")
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        async with aiohttp.ClientSession() as session:
+            chaos = Chaos(Deployment(stack), session, options.requests, options.seed)
+            await chaos.run()
+    for outcome, count in chaos.outcomes.most_common():
+        print(f"{count:>7} {outcome}")
+    for complaint in chaos.complaints[:20]:
+        print(f"FAILED: {complaint}")
+    return bool(chaos.complaints)
+
+
+if __name__ == "__main__":
+    sys.exit(asyncio.run(main()))
