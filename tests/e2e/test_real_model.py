@@ -53,4 +53,4 @@ def test_each_conversation_stays_with_its_cache_and_gets_the_models_answers():
             cold = client.chat.completions.create(**options, extra_body={"cache_salt": "cold"})
             assert cold.usage.prompt_tokens_details.cached_tokens == 0
             assert streamed == cold.choices[0].message.content
-            print(streamed)
+            assert "你好" in streamed  # These characters take several tokens each.
