@@ -7,7 +7,7 @@ export PATH := $(abspath $(BIN)):$(abspath .tools/bin):$(PATH)
 
 .DEFAULT_GOAL := demo
 .NOTPARALLEL:
-.PHONY: demo install dev lint format test clean
+.PHONY: demo install dev lint format test docs clean
 
 include make/*.mk
 
@@ -30,6 +30,9 @@ format: dev
 
 test: system-programs dev $(TEST_NEEDS)
 	pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+docs: install
+	$(BIN)/python -m tests.cli.configuration_page
 
 clean:
 	rm -rf $(VENV) .venv-* .tools build dist

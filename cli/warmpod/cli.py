@@ -57,22 +57,23 @@ def run(arguments: Sequence[str]) -> int:
 
 def load_settings(command: Command, flags: Mapping[str, Given], environment: Mapping[str, str]) -> tuple[Any, Any]:
     """The command's own settings, and its log settings."""
-    options = _options(command)
+    options = command_options(command)
     sources = [flags, read_variables([_CONFIG, *options], environment)]
     if path := resolve([_CONFIG], *sources).get("config"):
         other = COMMANDS.get(command.shares_config_with or "")
-        sources.append(read_file(path, options, {option.key for option in _options(other)} if other else ()))
+        tolerated = {option.key for option in command_options(other)} if other else ()
+        sources.append(read_file(path, options, tolerated))
     own, logs = (kind(**resolve(options_of(kind), *sources)) for kind in (command.settings_class(), LogSettings))
     return own, logs
 
 
-def _options(command: Command) -> list[Option]:
+def command_options(command: Command) -> list[Option]:
     return [*options_of(command.settings_class()), *options_of(LogSettings)]
 
 
 def _handler(command: Command) -> Callable[..., int]:
     """A function whose signature shows the command's options to cyclopts. It takes every value as text."""
-    options = sorted([*_options(command), _CONFIG], key=lambda option: not option.positional)
+    options = sorted([*command_options(command), _CONFIG], key=lambda option: not option.positional)
     signature = inspect.Signature(list(map(_parameter, options)))
 
     def handler(*args: object, **kwargs: object) -> int:
@@ -93,14 +94,12 @@ def _handler(command: Command) -> Callable[..., int]:
 
 def _parameter(option: Option) -> inspect.Parameter:
     notes = [
-        f"One of: {', '.join(option.choices)}." if option.choices else "",
-        "May be repeated." if option.repeated else "",
         "[required]" if option.required else "",
         f"[default: {option.default_text}]" if option.default_text else "",
     ]
     described = Parameter(
         name=option.flag,
-        help=" ".join(filter(None, [option.help, *notes])),
+        help=" ".join(filter(None, [option.description, *notes])),
         metavar=option.metavar or None,
         negative=f"--no-{option.key}" if option.kind is bool else (),
         show_default=False,

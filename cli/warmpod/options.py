@@ -49,6 +49,11 @@ class Option:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     @property
+    def description(self) -> str:
+        choices = f" One of: {', '.join(self.choices)}." if self.choices else ""
+        return self.help + choices + (" May be repeated." if self.repeated else "")
+
+    @property
     def metavar(self) -> str:
         return "NAME" if self.choices else getattr(self.kind, "METAVAR", _METAVARS.get(self.kind, "TEXT"))
 
