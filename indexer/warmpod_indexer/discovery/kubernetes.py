@@ -27,6 +27,8 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 WATCH_SECONDS = 60.0
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.2, 10.0
 _PAGE_SIZE = 250
+# A report costs time for every pod, so the changes of a burst share one.
+_GATHER_SECONDS = 0.05
 
 
 class _Pod(PodObject, NamespacedResource):
@@ -42,6 +44,7 @@ class PodWatch:
         self._labels: dict[str, Any] = {str(settings.selector): None}
         self._pods = ReadyPods(settings)
         self._reported: set[PodSpec] | None = None
+        self._coming_report: asyncio.TimerHandle | None = None
         self._version = ""
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
@@ -57,6 +60,8 @@ class PodWatch:
                 await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1.0))
                 self._retry_seconds = min(2 * self._retry_seconds, _LAST_RETRY_SECONDS)
         finally:
+            if self._coming_report:
+                self._coming_report.cancel()
             await self._client.close()
 
     async def _list(self) -> None:
@@ -74,11 +79,14 @@ class PodWatch:
                 async for kind, pod in changes:
                     self._version = pod.metadata.resourceVersion
                     self._retry_seconds = _FIRST_RETRY_SECONDS
-                    if self._pods.update(pod, deleted=kind == "DELETED"):
-                        self._report()
+                    if self._pods.update(pod, deleted=kind == "DELETED") and not self._coming_report:
+                        self._coming_report = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._report)
         self._retry_seconds = _FIRST_RETRY_SECONDS
 
     def _report(self) -> None:
+        if self._coming_report:
+            self._coming_report.cancel()
+            self._coming_report = None
         specs = self._pods.specs()
         if set(specs) == self._reported:
             return

@@ -171,6 +171,16 @@ async def test_a_list_of_several_pages_is_reported_whole(namespace, monkeypatch)
     assert len(watcher.reports[0]) == 5
 
 
+async def test_a_burst_of_changes_is_one_report(namespace, monkeypatch):
+    monkeypatch.setattr(kubernetes, "_GATHER_SECONDS", 2.0)
+    async with watch(namespace) as watcher:
+        await watcher.sees()
+        for number in range(5):
+            namespace.add_pod(f"pod-{number}", f"127.0.1.{number}", VLLM)
+        await watcher.sees(*(f"127.0.1.{number}:8000" for number in range(5)))
+    assert [len(specs) for specs in watcher.reports] == [0, 5]
+
+
 async def test_an_outage_keeps_the_last_set_and_then_catches_up(cluster, namespace, tmp_path, caplog):
     allow_watching(namespace)
     namespace.add_pod("a", "127.0.1.1", VLLM)
