@@ -141,7 +141,8 @@ picker:
   # Needs the Gateway API Inference Extension's CRDs.
   inferencePool:
     enabled: false
-    failureMode: FailOpen
+    # FailOpen keeps serving while no router answers, but then nothing checks secrets.apiKeys.
+    failureMode: FailClose
 
 # KV events carry prompt tokens. With this, only this release reaches serving pods on any port but pods.port.
 networkPolicy:

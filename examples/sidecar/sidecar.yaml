@@ -2,7 +2,8 @@
 # It expects the engine on port 8000, with one rank. For N ranks, add --ranks=N and the annotation warmpod/ranks.
 apiVersion: apps/v1
 kind: Deployment
-metadata: {}
+metadata:
+  name: vllm
 spec:
   template:
     metadata:

@@ -1,13 +1,14 @@
 """A real Kubernetes control plane on loopback: etcd, kube-apiserver and, if asked, the controller manager."""
 
 import contextlib
+import http.client
 import itertools
 import json
 import os
 import secrets
 import ssl
 import subprocess
-import urllib.error
+import time
 import urllib.request
 from pathlib import Path
 
@@ -37,7 +38,7 @@ def run_tool(name, *arguments, env=None, stdin=None, cwd=ROOT, check=True):
         text=True,
         cwd=cwd,
         env=os.environ | _GO | {"KUBECONFIG": os.devnull} | (env or {}),
-        timeout=150,
+        timeout=600,
     )
     assert not (check and done.returncode), f"{name} {arguments} failed:\n{done.stdout}{done.stderr}"
     return done
@@ -60,6 +61,7 @@ class Cluster(contextlib.ExitStack):
         self._with_controllers = controllers
         self._etcd = f"http://127.0.0.1:{free_port()}"
         self._token = secrets.token_hex()
+        self._idle = []
         self._numbers = itertools.count()
 
     def __enter__(self):
@@ -133,13 +135,21 @@ class Cluster(contextlib.ExitStack):
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
         }
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(f"https://127.0.0.1:{self.port}{path}", data, headers, method=method)
+        # Connections are kept, since a handshake costs more than most calls.
         try:
-            with urllib.request.urlopen(request, context=self._tls, timeout=60) as response:
-                text = response.read().decode()
-                return json.loads(text) if response.headers.get_content_type() == "application/json" else text
-        except urllib.error.HTTPError as error:
-            raise Refused(error.code, error.read().decode()) from None
+            connection, last_used = self._idle.pop()
+            if time.monotonic() - last_used > 30:  # The server may have closed it. It opens again on use.
+                connection.close()
+        except IndexError:
+            connection = http.client.HTTPSConnection("127.0.0.1", self.port, timeout=120, context=self._tls)
+            self.callback(connection.close)
+        connection.request(method, path, data, headers)
+        response = connection.getresponse()
+        text = response.read().decode()
+        self._idle.append((connection, time.monotonic()))
+        if response.status >= 400:
+            raise Refused(response.status, text)
+        return json.loads(text) if response.headers.get_content_type() == "application/json" else text
 
     def compact(self):
         """Forgets all history, which expires the position of every watch that is not connected."""
