@@ -78,8 +78,8 @@ def run(settings: ScoreSettings) -> int:
     if settings.json:
         print(msgspec.json.encode(answer).decode())
         return 0
-    # In a pipe, lines keep their length.
-    console = Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 1000)
+    # A row stays one line, however narrow the terminal: numbers that are folded cannot be read.
+    console = Console(highlight=False, markup=False, emoji=False, width=1000)
     if isinstance(answer, Explanation):
         _show_explanation(console, answer)
     elif isinstance(answer, Scores):
@@ -203,7 +203,12 @@ def _show_pods(console: Console, pods: Sequence[PodStatus]) -> None:
 
 def _show_explanation(console: Console, why: Explanation) -> None:
     console.print(f"{why.prompt_tokens:,} prompt tokens, policy {printable(why.policy)}. The lowest cost wins.\n")
-    terms = list(dict.fromkeys(term for pod in why.pods for term in pod.terms))
+    # A term that is 0 for every pod decides nothing.
+    terms = [
+        term
+        for term in dict.fromkeys(term for pod in why.pods for term in pod.terms)
+        if any(pod.terms.get(term) for pod in why.pods)
+    ]
     rows = [
         (
             f"{'*' if pod.chosen else ' '} {pod.pod}",

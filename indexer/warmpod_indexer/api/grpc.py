@@ -134,16 +134,10 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
             raise ApiError(400, "The prompt has no content: set `token_ids`, or for a score `text` or `body`.")
         if len(message.media) > _MAX_MEDIA:
             raise ApiError(400, f"A prompt holds at most {_MAX_MEDIA:,} media spans.")
-        media = sorted((MediaSpan(span.identifier, span.offset, span.length) for span in message.media), key=_offset)
-        end = 0
-        for span in media:
-            if span.offset < end or (end := span.offset + span.length) > len(tokens):
-                raise ApiError(400, "Media spans must lie within the prompt, and not overlap.")
-        return Prompt(message.model, tokens, message.cache_salt or None, tuple(media))
-
-
-def _offset(span: MediaSpan) -> int:
-    return span.offset
+        media = tuple(MediaSpan(span.identifier, span.offset, span.length) for span in message.media)
+        if any(span.offset + span.length > len(tokens) for span in media):
+            raise ApiError(400, "Media spans must lie within the prompt.")
+        return Prompt(message.model, tokens, message.cache_salt or None, media)
 
 
 def _traceparent(context: Context) -> str | None:
