@@ -260,6 +260,28 @@ async def test_a_taken_port_with_nobody_to_ask_is_a_warning(start, events):
     report = await doctor(url, events=events, admin=Address.parse(free_address()))
     assert report.ok
     assert [cause.code for finding in report.findings for cause in finding.causes] == ["events-unseen"]
+    astray = await start(worker(events_to=(port(),)))
+    assert codes(await doctor(astray, events=events, admin=Address.parse(free_address()))) == [["wrong-port"]]
+
+
+async def test_an_event_port_that_is_bound_but_out_of_reach(start, events):
+    # Only the pod's HTTP port is forwarded: its events are bound on another address.
+    url = await start(worker(events=Endpoint(Address("127.0.0.2", events.address.port))))
+    assert codes(await doctor(url)) == [["blocked"]]
+
+
+async def test_discovery_that_finds_no_pod(start, tmp_path):
+    listing = {"kind": "PodList", "apiVersion": "v1", "metadata": {"resourceVersion": "1"}, "items": []}
+    server = await start(front(answers={"/api/v1/namespaces/llm/pods": listing}))
+    kubeconfig = {
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
+        "clusters": [{"name": "c", "cluster": {"server": server}}],
+        "users": [{"name": "u", "user": {"token": "t"}}],
+    }
+    (path := tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
+    report = await doctor(selector="app=vllm", namespace="llm", kubeconfig=path)
+    assert (report.ok, report.findings[0].causes[0].code) == (False, "no-pods")
 
 
 async def test_a_pod_behind_a_sidecar_with_encryption(start, events, replay, tmp_path):

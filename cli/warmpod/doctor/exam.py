@@ -117,7 +117,7 @@ class Exam:
                     return topic
                 self._report.add(topic)
             if central.witness is None:
-                return None
+                return wiring.unseen(fixes)
             if central.endpoint is None:
                 causes = (fixes.events_off(), fixes.bind_connect(), fixes.wrong_topic())
                 return failure("No event for the probe reached the indexer. Give its --events to learn more.", *causes)

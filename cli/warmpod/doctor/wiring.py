@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 
 from warmpod.doctor.facts import Facts
-from warmpod.doctor.findings import Cause, Code, Finding, failure
+from warmpod.doctor.findings import Cause, Code, Finding, failure, warning
 from warmpod.doctor.fixes import Fixes
 from warmpod_indexer.pods import PodSpec
 from warmpod_proto.addresses import Address, Endpoint
@@ -78,6 +78,18 @@ def silence(fixes: Fixes, rank: int, link: Link | None, cache_hit: bool, topics_
         evidence = "No event port is given for this pod, and the engine tells of none."
         return failure(evidence, fixes.events_off())
     return _dialled_silence(fixes, pod.events.for_rank(rank), link, caching)
+
+
+def unseen(fixes: Fixes) -> Finding | None:
+    """What the engine's own report shows, where its events cannot be watched."""
+    central, told = fixes.central, fixes.facts.events
+    if central is None or told is None:
+        return None
+    if fixes.facts.binds:
+        return warning(f"The engine binds {told}, so only a sidecar could bring its events.", fixes.bind_connect())
+    if told.address.port != central.address.port:
+        return failure(f"The engine connects to {told}, not to {central}.", fixes.wrong_port())
+    return None
 
 
 def _dialled_silence(fixes: Fixes, dialled: Endpoint, link: Link | None, caching: list[Cause]) -> Finding:
