@@ -2,11 +2,10 @@
 
 import argparse
 import http.client
-import json
 import random
-import threading
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import msgspec
@@ -16,7 +15,7 @@ import zmq
 from benchmarks.measure import cpu_seconds, percentile, print_table, resident_bytes
 from tests.support.processes import free_address, free_endpoint, free_port, wait_until, warmpod
 from warmpod_indexer.index import Index
-from warmpod_indexer.scores import PodState
+from warmpod_indexer.scores import PodState, Scores
 
 BLOCK_SIZE, SYSTEM_BLOCKS, TURN_BLOCKS, TURNS_PER_POD = 16, 250, 500, 40
 POD_BLOCKS = SYSTEM_BLOCKS + TURNS_PER_POD * TURN_BLOCKS
@@ -64,6 +63,12 @@ class Fleet:
         store = ["BlockStored", _array(TURN_BLOCKS, _hashes(self.turn)), SYSTEM_BLOCKS, tokens, BLOCK_SIZE, None, "GPU"]
         return self._batch(pod, _array(1 + TURN_BLOCKS * bool(removals), removals + msgspec.msgpack.encode(store)))
 
+    def hit(self, turn, score):
+        """What a turn should score on a pod, after the batch that the score names."""
+        age = score.seq - ((turn - 1) // self.pods + 1)
+        held = score.pod == f"pod:{turn % self.pods + 1}" and 0 <= age < TURNS_PER_POD
+        return len(_SYSTEM) + len(_TURN) * held
+
     def _batch(self, pod, events):
         self.seqs[pod] += 1
         return pod, self.seqs[pod] - 1, msgspec.msgpack.encode([time.time(), events, 0])
@@ -85,11 +90,11 @@ class Served:
         self.connection.request("POST", "/v1/score", body, {"Content-Type": "application/json"})
         answer = self.connection.getresponse().read()
         seconds = time.perf_counter() - started
-        return json.loads(answer)["pods"], seconds
+        return msgspec.json.decode(answer, type=Scores).pods, seconds
 
     def catch_up(self):
         sent = sum(self.fleet.seqs)
-        wait_until(lambda: sum(score["seq"] + 1 for score in self.score([0])[0]) == sent, "the batches sent")
+        wait_until(lambda: sum(score.seq + 1 for score in self.score([0])[0]) == sent, "the batches sent")
 
     def fill(self):
         for number, batch in enumerate(self.fleet.fill(), 1):
@@ -104,20 +109,21 @@ class Served:
 
         def publish():
             while (elapsed := time.monotonic() - started) < seconds:
-                while (self.fleet.turn - first) * 2 * TURN_BLOCKS < elapsed * INGESTED_BLOCKS_PER_SECOND:
+                if (self.fleet.turn - first) * 2 * TURN_BLOCKS < elapsed * INGESTED_BLOCKS_PER_SECOND:
                     self.send(*self.fleet.next_turn())
-                time.sleep(0.001)
+                else:
+                    time.sleep(0.001)
 
-        publishing = threading.Thread(target=publish)
-        publishing.start()
-        while publishing.is_alive():
-            turn = self.fleet.turn - self.fleet.pods * TURNS_PER_POD // 2
-            scores, latency = self.score([*_SYSTEM, turn, *_TURN[1:], 0])
-            hits = [score["cached_tokens"] for score in scores]
-            if hits != [len(_SYSTEM) + len(_TURN), *[len(_SYSTEM)] * (self.fleet.pods - 1)]:
-                raise SystemExit(f"a wrong score: {scores[:3]}")
-            latencies.append(latency)
-            time.sleep(0.01)
+        with ThreadPoolExecutor(1) as threads:
+            publishing = threads.submit(publish)
+            while not publishing.done():
+                turn = self.fleet.turn - self.fleet.pods * TURNS_PER_POD // 2
+                scores, latency = self.score([*_SYSTEM, turn, *_TURN[1:], 0])
+                if wrong := [score for score in scores if score.cached_tokens != self.fleet.hit(turn, score)]:
+                    raise SystemExit(f"a wrong score: {wrong[0]}")
+                latencies.append(latency)
+                time.sleep(0.01)
+            publishing.result()
         self.catch_up()
         return latencies, (self.fleet.turn - first) * 2 * TURN_BLOCKS / (time.monotonic() - started)
 

@@ -6,16 +6,12 @@
 
 #include <algorithm>
 #include <array>
-#include <cstdlib>
-#include <new>
 #include <random>
 
+#include "pages.h"
 #include "words.h"
 
 namespace warmpod {
-
-// Bytes that maps have freed and not taken again, which the allocator may be asked to hand back.
-inline size_t idle_bytes = 0;
 
 // Each map orders its entries differently. Filling one in another's order would otherwise pile them up.
 inline u64 random_multiplier() {
@@ -45,7 +41,7 @@ class Map {
         const Shard& shard = shards_[shard_of(mixed)];
         const auto address = reinterpret_cast<std::uintptr_t>(shard.slots) + sizeof(Slot) * home(shard, mixed);
         __builtin_prefetch(reinterpret_cast<const void*>(address));
-        __builtin_prefetch(reinterpret_cast<const void*>(address + 64));
+        __builtin_prefetch(reinterpret_cast<const void*>(address + 3 * sizeof(Slot)));
         asm volatile("");  // Or GCC finds that this function has no effect, and drops every call to it.
     }
 
@@ -136,19 +132,16 @@ class Map {
     // Leaves the shard about half full. The share varies, so that shards do not all grow in the same instant.
     void resize(Shard& shard) {
         const u64 sixteenths = 32 + (&shard - shards_.data()) % 8;
-        Shard fresh{nullptr, u32(std::max<u64>(8, shard.size * sixteenths / 16)), shard.size, 0};
-        fresh.slots = static_cast<Slot*>(std::calloc(fresh.capacity, sizeof(Slot)));
-        if (!fresh.slots) throw std::bad_alloc();
+        const u32 capacity = Pages::usable(std::max<u64>(8, shard.size * sixteenths / 16) * sizeof(Slot)) / sizeof(Slot);
+        const Shard fresh{static_cast<Slot*>(Pages::allocate(capacity * sizeof(Slot))), capacity, shard.size, 0};
         for (u32 at = 0; at < shard.capacity; ++at)
             if (const Slot slot = shard.slots[at]; slot.value) *probe(fresh, slot.key, mix(slot.key)) = slot;
-        idle_bytes -= std::min(idle_bytes, fresh.capacity * sizeof(Slot));
         release(shard);
         shard = fresh;
     }
 
     static void release(Shard& shard) {
-        idle_bytes += shard.capacity * sizeof(Slot);
-        std::free(shard.slots);
+        Pages::release(shard.slots, shard.capacity * sizeof(Slot));
         shard = {};
     }
 

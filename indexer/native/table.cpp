@@ -3,15 +3,10 @@
 #include <limits>
 #include <stdexcept>
 
-#ifdef __GLIBC__
-#include <malloc.h>
-#endif
-
 namespace warmpod {
 namespace {
 
 constexpr size_t PREFETCH_DISTANCE = 16;
-constexpr size_t IDLE_BYTES_TO_RETURN = 16 << 20;
 
 // Calls visit(0), visit(1)... while the slots that later calls will need are fetched from memory.
 template <typename Prefetch, typename Visit>
@@ -55,18 +50,6 @@ std::vector<Edge> Table::match(Words keys) const {
 }
 
 bool Table::tidy(size_t budget) {
-    purge(budget);
-#ifdef __GLIBC__
-    // glibc keeps freed memory that lies between live blocks until it is told otherwise.
-    if (idle_bytes > IDLE_BYTES_TO_RETURN) {
-        idle_bytes = 0;
-        malloc_trim(0);
-    }
-#endif
-    return !retired_.empty();
-}
-
-void Table::purge(size_t budget) {
     std::vector<u64> keys;
     while (!retired_.empty() && budget) {
         Stock& stock = *retired_.back();
@@ -78,6 +61,7 @@ void Table::purge(size_t budget) {
         unused_ids_.push_back(stock.id);
         retired_.pop_back();
     }
+    return !retired_.empty();
 }
 
 u32 Table::new_id() {
@@ -128,7 +112,7 @@ void Shelf::store(Words hashes, Words keys, const Words* copies) {
         if (added) add(stock_->more_copies_by_hash, hash, added);
     });
     // Purging keeps pace with storing, so that memory is bounded even if nobody tidies.
-    table_->purge(2 * keys.size);
+    table_->tidy(2 * keys.size);
 }
 
 size_t Shelf::remove(Words hashes) {

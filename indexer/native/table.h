@@ -12,9 +12,9 @@ namespace warmpod {
 // What one shelf holds. Second copies and shared keys are rare, so they are counted apart.
 struct Stock {
     u32 id;
-    Map<u64, 6> key_by_hash;
-    Map<u32, 4> more_copies_by_hash;
-    Map<u32, 4> more_hashes_by_key;
+    Map<u64, 4> key_by_hash;
+    Map<u32, 2> more_copies_by_hash;
+    Map<u32, 2> more_hashes_by_key;
 };
 
 struct Edge {
@@ -36,7 +36,6 @@ class Table {
     void list(Stock& stock, u64 key);
     void unlist(Stock& stock, u64 key);
     void unlist_all(Stock& stock, const std::vector<u64>& keys);
-    void purge(size_t budget);
 
     Map<SetId, 10> holders_by_key_;
     Holders holders_;

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 from warmpod_indexer.index.events import GPU, SGLANG_MEDIA, Place
@@ -69,15 +70,25 @@ class HitRules:
 
     def __init__(self, layout: Layout, shelves: Shelves) -> None:
         self.version = shelves.version
-        self._alignment = layout.alignment
-        self._gpu = _tier(GPU, "", layout, shelves)
-        offloads = {place[:2] for place in shelves.racks if place.medium != GPU}
-        tiers = [_tier(medium, owner, layout, shelves) for medium, owner in sorted(offloads)]
-        self._offloads = sorted(tiers, key=lambda tier: _NEAREST_FIRST.get(tier.name, 2))
-        first = self._gpu.rules[0]
-        plain = not tiers and len(self._gpu.rules) == 1 and first.blocks_needed is None and first.stride == 1
-        self.only_shelf = first.shelf if plain else None
+        self._layout = layout
+        self._shelves = shelves
+        self.only_shelf: int | None = None
         """Set where the hit is simply this shelf's run from block 0."""
+        if len(shelves.racks) == len(layout.groups) == 1:
+            ((number, group),) = layout.groups.items()
+            rack = shelves.racks.get(Place(GPU, "", number))
+            if rack is not None and rack.stride == 1 and group.needs_all:
+                self.only_shelf = rack.shelf.id
+
+    @cached_property
+    def _gpu(self) -> Tier:
+        return _tier(GPU, "", self._layout, self._shelves)
+
+    @cached_property
+    def _offloads(self) -> list[Tier]:
+        offloads = {place[:2] for place in self._shelves.racks if place.medium != GPU}
+        tiers = [_tier(medium, owner, self._layout, self._shelves) for medium, owner in sorted(offloads)]
+        return sorted(tiers, key=lambda tier: _NEAREST_FIRST.get(tier.name, 2))
 
     def hit(self, matches: Matches, prompt_tokens: int, exact: bool) -> dict[str, int]:
         """The tokens that each tier adds to the hit."""
@@ -92,7 +103,7 @@ class HitRules:
                     continue
                 if not exact:
                     # The GPU may hold more than is listed, and leave the last chunk too little to gain.
-                    reach -= max(0, tier.chunk - self._alignment)
+                    reach -= max(0, tier.chunk - self._gpu.chunk)
                 tiers[tier.name] = tiers.get(tier.name, 0) + reach - total
                 total, gained = reach, len(self._offloads) > 1
         return tiers

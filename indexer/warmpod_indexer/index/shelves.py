@@ -10,7 +10,7 @@ from warmpod_indexer.index.faults import Fault
 from warmpod_indexer.index.layout import MAX_GROUPS, Group, Layout
 
 MAX_SHELVES = 4 * MAX_GROUPS
-_PURGED_BLOCKS_PER_SLICE = 20_000
+_PURGED_BLOCKS_PER_SLICE = 10_000
 
 
 class Tables:
