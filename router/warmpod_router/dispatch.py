@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
@@ -16,7 +16,7 @@ from warmpod_router.decision.request import Request
 from warmpod_router.decision.settings import DecisionSettings
 from warmpod_router.decision.ticket import Ticket
 
-_LISTING_SECONDS = 0.5
+_LISTING_SECONDS = 1.0
 _LISTED_PODS_RATE = 400
 
 
@@ -28,6 +28,7 @@ class Dispatch:
         self._fleet = fleet
         self._scorer = scorer
         self._indexed_ranks: dict[str, int] = {}
+        self._listed: set[tuple[str, int]] = set()
         self._candidates: dict[str | None, tuple[tuple[Pod, ...], dict[str, Pod]]] = {}
         self._held: dict[Ticket, asyncio.Future[None]] = {}
         self._timer: asyncio.Handle | None = None
@@ -62,25 +63,29 @@ class Dispatch:
                 await asyncio.sleep(ticket.check_after)
                 ticket.scored(await self._scorer.score(prompt, [ticket.pod]), time.monotonic())
 
-    def notice(self, scores: Sequence[PodScore]) -> None:
-        """A hit on a rank that was not known yet need not wait for the next listing."""
-        if scores and (best := scores[0]).cached_tokens and best.rank == self.ranks.get(best.pod):
-            self._indexed_ranks[best.pod] = best.rank + 1
-            self._set_ranks(self._fleet.pods[best.pod])
+    async def notice(self, scores: Sequence[PodScore]) -> None:
+        """The first hit on a cache must not wait for the next listing to tell of its rank and block size."""
+        if scores and (best := scores[0]).cached_tokens and (best.pod, best.rank) not in self._listed:
+            self._listed.add((best.pod, best.rank))
+            await self._read_listing()
 
     async def run(self) -> None:
-        """Learns ranks and block sizes from the index."""
         while True:
-            with contextlib.suppress(ScorerUnavailable):
-                self._learn(await self._scorer.list_pods())
+            await self._read_listing()
             await asyncio.sleep(max(_LISTING_SECONDS, len(self.ranks) / _LISTED_PODS_RATE))
 
+    async def _read_listing(self) -> None:
+        with contextlib.suppress(ScorerUnavailable):
+            self._learn(await self._scorer.list_pods())
+
     def _learn(self, listing: Sequence[PodStatus]) -> None:
+        self._listed &= {(status.pod, status.rank) for status in listing}
+        self._listed |= {(status.pod, status.rank) for status in listing if status.block_size}
         by_pod: defaultdict[str, dict[int, PodStatus]] = defaultdict(dict)
         for status in listing:
             by_pod[status.pod][status.rank] = status
         for pod in self._fleet.pods.values():
-            self._indexed_ranks[pod.id] = _count_ranks(by_pod[pod.id])
+            self._indexed_ranks[pod.id] = max(by_pod[pod.id], default=0) + 1
             self._set_ranks(pod)
             for rank, status in by_pod[pod.id].items():
                 if status.block_size and rank < self.ranks[pod.id]:
@@ -101,7 +106,10 @@ class Dispatch:
                     self.dispatcher.set_engine_load(pod.id, rank, load)
 
     def _set_ranks(self, pod: Pod) -> None:
-        ranks = max(pod.spec.ranks, _count_ranks(pod.load), self._indexed_ranks.get(pod.id, 0))
+        ranks = pod.spec.ranks
+        # An engine whose metrics lack rank 0 is part of a group in which each has an HTTP port of its own.
+        if not pod.load or 0 in pod.load:
+            ranks = max(ranks, max(pod.load, default=0) + 1, self._indexed_ranks.get(pod.id, 1))
         if ranks != self.ranks.get(pod.id):
             self.ranks[pod.id] = ranks
             self.dispatcher.set_pod(pod.id, ranks)
@@ -117,8 +125,3 @@ class Dispatch:
             released = self._held.get(ticket)
             if released is not None and not released.done():
                 released.set_result(None)
-
-
-def _count_ranks(seen: Collection[int]) -> int:
-    """Ranks count from 0. A pod that shows only a higher one is one rank of a group, with an HTTP port of its own."""
-    return max(seen) + 1 if 0 in seen else 0

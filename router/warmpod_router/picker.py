@@ -58,11 +58,11 @@ class Picker:
         else:
             with flight.span.child("score"):
                 request = await self.intake.read(flight, salt_key)
+        await self.dispatch.notice(request.scores or ())
         self.metrics.decision.observe(time.monotonic() - started)
         request.candidates = self._candidates(flight.model, allowed)
         if not request.candidates:
             raise no_pod(flight.model)
-        self.dispatch.notice(request.scores or ())
         request.rank = self._pinned_rank(rank, request)
         flight.request = request
         ticket = await self.dispatch.choose(request)
@@ -93,6 +93,7 @@ class Picker:
         if not self.fleet.knows(prompt.model):
             raise model_not_found(prompt.model)
         request = await self.intake.describe(prompt.model, prompt)
+        await self.dispatch.notice(request.scores or ())
         request.candidates = self._candidates(prompt.model, allowed)
         if not request.candidates:
             raise no_pod(prompt.model)

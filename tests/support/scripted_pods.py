@@ -97,12 +97,12 @@ def stream(*steps):
 class ScriptedPod:
     """Every inference request, on whichever pod of a group, takes the next act of their common script."""
 
-    def __init__(self, script, seen, models=("demo",), adapters=(), options=""):
+    def __init__(self, script, seen, models=("demo",), adapters=(), options="", metrics=""):
         self.id = free_address()
         self.spec = f"http://{self.id}{options}"
         self.models, self.adapters = list(models), list(adapters)
         self.health = answer
-        self.metrics = ""
+        self.metrics = metrics
         self._script, self._seen = script, seen
         self._runner = None
 

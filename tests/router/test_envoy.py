@@ -1,0 +1,111 @@
+"""Real Envoy with the example configuration, the picker, and real workers."""
+
+import json
+import urllib.request
+from types import SimpleNamespace
+
+import openai
+import pytest
+
+from tests.support.envoy import envoy
+from tests.support.fleet import pod_flags, workers
+from tests.support.processes import free_address, wait_until, warmpod
+
+HELLO = ({"role": "user", "content": "Hello"},)
+QUICK = ("--step-ms", 2, "--decode-context-ns", 0, "--prefill-token-us", 0, "--prefill-context-ns", 0)
+
+
+@pytest.fixture(scope="module")
+def fleet():
+    picker, admin = free_address(), free_address()
+    with (
+        workers(2, *QUICK, "--cache-tokens", 3_000_000, "--block-size", 128) as pods,
+        warmpod(
+            "router", *pod_flags(pods), "--ext-proc", picker, "--listen", free_address(), "--admin", admin
+        ) as router,
+    ):
+        router.wait_for(f"http://{admin}/readyz")
+        yield SimpleNamespace(pods=pods, picker=picker, admin=admin)
+
+
+@pytest.fixture(scope="module")
+def client(fleet):
+    with envoy(fleet.picker) as (_, url), openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+def metric(fleet, name):
+    with urllib.request.urlopen(f"http://{fleet.admin}/metrics") as response:
+        lines = response.read().decode().splitlines()
+    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"warmpod_router_{name}"))
+
+
+def turn(client, messages, **options):
+    """Streams an answer, adds it to the chat, and returns the pod, the prediction and the usage."""
+    options = {"max_tokens": 8, "stream_options": {"include_usage": True}} | options
+    chunks = client.chat.completions.create(model="demo", messages=messages, stream=True, **options)
+    received = list(chunks)
+    text = "".join(choice.delta.content or "" for chunk in received for choice in chunk.choices)
+    messages += [{"role": "assistant", "content": text}, {"role": "user", "content": "Go on."}]
+    headers = chunks.response.headers
+    return headers["x-warmpod-pod"], int(headers["x-warmpod-cached-tokens"]), received[-1].usage
+
+
+@pytest.mark.parametrize("size", [2000, 1_000_000])
+def test_chats_reach_the_pod_that_holds_their_prefix(fleet, client, size):
+    for pod in fleet.pods:
+        messages = [{"role": "user", "content": f"{pod.id} {size} ".ljust(size, ".")}]
+        # Warmed behind the picker's back, so that only the events can tell it where the prefix is.
+        pod.post("/v1/chat/completions", {"model": "demo", "messages": messages, "max_tokens": 1})
+        wait_until(lambda: best_hit(fleet, messages) > size - 128, "the events")  # noqa: B023
+        for _ in range(2):
+            chosen, predicted, usage = turn(client, messages)
+            assert chosen == pod.id
+            assert size - 128 < predicted <= usage.prompt_tokens_details.cached_tokens
+    wait_until(lambda: metric(fleet, "pod_in_flight") == 0, "the load to be released")
+
+
+def best_hit(fleet, messages):
+    body = json.dumps({"model": "demo", "messages": messages}).encode()
+    with urllib.request.urlopen(f"http://{fleet.admin}/v1/score", body) as response:
+        return json.load(response)["pods"][0]["cached_tokens"]
+
+
+def test_whole_answers_models_and_refusals_pass(client):
+    assert client.chat.completions.create(model="demo", messages=HELLO, max_tokens=3).usage.completion_tokens == 3
+    assert [model.id for model in client.models.list()] == ["demo"]
+    with pytest.raises(openai.NotFoundError, match="does not exist"):
+        client.chat.completions.create(model="none", messages=HELLO)
+    with pytest.raises(openai.NotFoundError, match="not an inference route"):
+        client.post("/load_lora_adapter", cast_to=object, body={})
+
+
+def test_a_client_cannot_name_the_destination(fleet, client):
+    messages = [{"role": "user", "content": "Stay with me. " * 100}]
+    home, _, _ = turn(client, messages)
+    other = next(pod.id for pod in fleet.pods if pod.id != home)
+    _, _, usage = turn(client, messages, extra_headers={"x-gateway-destination-endpoint": other})
+    assert usage.prompt_tokens_details.cached_tokens > 1000
+
+
+def leave_a_stream(fleet, client):
+    with client.chat.completions.create(model="demo", messages=HELLO, max_tokens=100_000, stream=True) as chunks:
+        for _ in range(20):
+            next(chunks)
+        assert metric(fleet, "pod_in_flight") == 1
+    wait_until(lambda: metric(fleet, "pod_in_flight") == 0, "the load to be released")
+    wait_until(lambda: sum(pod.metric("vllm:num_requests_running") for pod in fleet.pods) == 0, "the pod to stop")
+
+
+def test_a_client_that_leaves_releases_its_load(fleet, client):
+    leave_a_stream(fleet, client)
+
+
+def test_load_is_counted_to_the_end_when_answers_bypass_the_picker(fleet):
+    with (
+        envoy(fleet.picker, response_bodies=False) as (_, url),
+        openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client,
+    ):
+        leave_a_stream(fleet, client)
+        assert turn(client, [*HELLO])[2].completion_tokens == 8
+        wait_until(lambda: metric(fleet, "pod_in_flight") == 0, "the load to be released")

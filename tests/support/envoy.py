@@ -1,0 +1,34 @@
+"""Real Envoy, on the example configuration with only its ports changed."""
+
+import shutil
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.processes import Process, free_port
+
+ROOT = Path(__file__).parents[2]
+
+
+@contextmanager
+def envoy(picker, response_bodies=True):
+    """Yields the process and its URL, once a request gets through it."""
+    program = shutil.which("envoy", path=ROOT / ".tools/bin") or shutil.which("envoy")
+    assert program, "Envoy is missing: run `make envoy`"
+    port = free_port()
+    changes = {
+        "port_value: 10000}": f"port_value: {port}}}",
+        "port_value: 9002}": f"port_value: {picker.split(':')[1]}}}",
+    }
+    if not response_bodies:
+        changes["response_body_mode: FULL_DUPLEX_STREAMED"] = "response_body_mode: NONE"
+    configuration = (ROOT / "examples/envoy.yaml").read_text()
+    for old, new in changes.items():
+        assert configuration.count(old) == 1, old
+        configuration = configuration.replace(old, new)
+    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as file:
+        file.write(configuration)
+        file.flush()
+        with Process(program, "-c", file.name, "--concurrency", 1, "--disable-hot-restart", "-l", "warn") as process:
+            url = f"http://127.0.0.1:{port}"
+            yield process.wait_for(f"{url}/v1/models"), url
