@@ -18,7 +18,7 @@ import aiohttp
 
 from tests.support.processes import Process, free_address, free_endpoint, free_port
 
-WORKERS, USERS, OUTPUT_TOKENS = 3, 16, 8
+WORKERS, USERS, OUTPUT_TOKENS = 3, 24, 24
 REQUESTS_PER_SECOND = 110
 HANG_SECONDS = 60
 EXACT_WITHIN_SECONDS = 5

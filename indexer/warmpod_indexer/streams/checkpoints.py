@@ -1,12 +1,13 @@
 """Checkpoints in Redis. Nothing waits for them, and nothing in them is trusted without proof."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from prometheus_client import Counter
+from prometheus_client import CollectorRegistry, Counter
 
 from warmpod_indexer.streams.settings import StreamSettings
 from warmpod_indexer.streams.snapshot import VERSION, Snapshot, SnapshotError
@@ -22,18 +23,24 @@ log = ThrottledLog(__name__)
 _EXPIRY_SECONDS = 3600
 _REWRITE_SECONDS = 60.0
 """An unchanged checkpoint is written again, in case Redis has lost or damaged it."""
+_BYTES_PER_SECOND = 16e6
+"""A large fleet's rounds stretch, and do not take the CPU and the network."""
 _LOADS_AT_ONCE = 8
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 
 
 class Checkpoints:
-    def __init__(self, settings: StreamSettings, results: Counter) -> None:
+    def __init__(self, settings: StreamSettings, registry: CollectorRegistry) -> None:
         self._settings = settings
-        self._results = results
+        self._results = Counter(
+            "warmpod_checkpoints", "Checkpoints in Redis, by result.", ["result"], registry=registry
+        )
+        for result in ("saved", "loaded", "corrupt", "failed"):
+            self._results.labels(result)
         self._redis: Redis = redis_client.connect(settings)
         self._errors = redis_client.redis_errors()
         self._loads = asyncio.Semaphore(_LOADS_AT_ONCE)
-        self._failed_at = -float("inf")
+        self._failed_at = -math.inf
         self._saved: WeakKeyDictionary[Stream, tuple[object, float]] = WeakKeyDictionary()
 
     async def close(self) -> None:
@@ -46,8 +53,10 @@ class Checkpoints:
             try:
                 data = await self._redis.get(self._key(stream))
             except self._errors as error:
-                self._failed("read", error)
-                return
+                if not str(error).startswith("WRONGTYPE"):
+                    self._failed("read", error)
+                    return
+                data = b""
             try:
                 if isinstance(data, bytes) and stream.restore(Snapshot.decode(data), time.monotonic()):
                     self._results.labels("loaded").inc()
@@ -58,33 +67,36 @@ class Checkpoints:
     async def keep_saving(self, streams: Callable[[], Iterable[Stream]]) -> None:
         while True:
             await asyncio.sleep(self._settings.checkpoint_interval)
-            await self.save_all(streams())
+            await self.save_all(streams(), _BYTES_PER_SECOND)
 
-    async def save_all(self, streams: Iterable[Stream]) -> None:
+    async def save_all(self, streams: Iterable[Stream], bytes_per_second: float = math.inf) -> None:
         try:
             for stream in list(streams):
-                await self._save(stream)
+                if written := await self._save(stream):
+                    await asyncio.sleep(written / bytes_per_second)
         except self._errors as error:
             self._saved.clear()
             self._failed("write", error)
 
-    async def _save(self, stream: Stream) -> None:
+    async def _save(self, stream: Stream) -> int:
+        """Returns the bytes written."""
         mirror, now = stream.mirror, time.monotonic()
         version, saved_at = self._saved.get(stream, (None, now))
         if not stream.worth_saving or (version == mirror.version and now - saved_at < _REWRITE_SECONDS):
-            return
+            return 0
         key = self._key(stream)
         # A replica that knows less leaves the checkpoint alone while one that is exact keeps it up.
         claim = f"{key}:exact"
         if not mirror.exact and (await self._redis.exists(claim) or not stream.worth_saving):
-            return
-        self._saved[stream] = mirror.version, now
+            return 0
+        self._saved[stream], data = (mirror.version, now), mirror.snapshot().encode()
         async with self._redis.pipeline(transaction=False) as pipeline:
-            pipeline.set(key, mirror.snapshot().encode(), ex=_EXPIRY_SECONDS)
+            pipeline.set(key, data, ex=_EXPIRY_SECONDS)
             if mirror.exact:
-                pipeline.set(claim, b"", px=int(3000 * self._settings.checkpoint_interval) + 1)
+                pipeline.set(claim, b"", ex=int(2 * (_REWRITE_SECONDS + self._settings.checkpoint_interval)))
             await pipeline.execute()
         self._results.labels("saved").inc()
+        return len(data)
 
     def _key(self, stream: Stream) -> str:
         return self._settings.redis_key("checkpoint", f"v{VERSION}", stream.mirror.cache.pod, stream.mirror.cache.rank)

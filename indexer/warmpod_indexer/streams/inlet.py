@@ -131,7 +131,7 @@ class Inlet:
     def _read_change(self) -> None:
         change = parse_monitor_message(self._monitor.recv_multipart(_NOBLOCK))
         if change["event"] != zmq.EVENT_DISCONNECTED:
-            self._peers += 1
+            self._peers = self._peers + 1 if self._binds else 1
             self._listener.on_connect()
             return
         if not self._binds:

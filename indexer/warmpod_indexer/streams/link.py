@@ -181,6 +181,8 @@ def set_models(index: Index, pod: str, models: ServedModels, links: Iterable[Lin
     """A new base model costs a cache its blocks. Those that the new engine has announced are fetched again."""
     holding = [link for link in links if link.stream.mirror.cache.blocks]
     index.set_models(pod, models)
+    for cache in index.caches(pod):
+        cache.model = None  # The engine knows better than its topic.
     for link in holding:
         if not link.stream.mirror.cache.blocks:
             link.stream.start_over(time.monotonic())

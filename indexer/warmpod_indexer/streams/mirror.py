@@ -16,6 +16,8 @@ from warmpod_proto.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 
+_MISSES_TO_LOSE_EXACT = 3
+
 
 class Incident(StrEnum):
     GAP = "gap"
@@ -68,12 +70,12 @@ class Mirror:
         self.exact = False
         """Whether every batch since the engine's cache was empty has been applied."""
         self.source_exact = True
-        self.mispredicts = False
         self.heard = False
         self.hidden = False
         self.find_prefix: FindPrefix | None = None
         self.on_applied: Callable[[Message], None] | None = None
         self._tally = tally
+        self._misses, self._mispredicts = 0, False
         self._shown_as_it_is = False
 
     def __str__(self) -> str:
@@ -105,7 +107,7 @@ class Mirror:
         if last is None:
             self.first_seq, self.first_timestamp = message.seq, timestamp
         if applied.cleared:
-            self.exact = True
+            self.exact, self._misses, self._mispredicts = True, 0, False
         if applied.cleared or not self._shown_as_it_is:
             self.show(self.hidden)
         else:
@@ -118,6 +120,7 @@ class Mirror:
             if self.cache.blocks:
                 self.count(Incident.DROPPED)
             self.cache.drop_blocks()
+            self._misses, self._mispredicts = 0, False
             self.generation += 1
         self.last = self.epoch = None
         self.exact = False
@@ -131,6 +134,15 @@ class Mirror:
         self.exact, self.epoch, self.heard = exact, epoch, True
         self.show(self.hidden)
 
+    def note_prediction(self, missed: bool) -> None:
+        """Misses count up and hits count down, so that a stray eviction changes nothing."""
+        self._misses = min(self._misses + 1, _MISSES_TO_LOSE_EXACT) if missed else max(self._misses - 1, 0)
+        if self._misses == (0 if self._mispredicts else _MISSES_TO_LOSE_EXACT):
+            self._mispredicts = not self._mispredicts
+            if self._mispredicts:
+                self.count(Incident.MISPREDICTED)
+            self.show(self.hidden)
+
     def show(self, hidden: bool) -> None:
         """Brings the cache's `state` and `seq` up to date. Hidden blocks are kept, and score nothing."""
         self.hidden = hidden
@@ -140,7 +152,7 @@ class Mirror:
         elif not self.heard:
             shown = PodState.ESTIMATED
         else:
-            shown = state if self.source_exact and not self.mispredicts else PodState.PARTIAL
+            shown = state if self.source_exact and not self._mispredicts else PodState.PARTIAL
         if not hidden and (self.last or self.exact):
             self.cache.seq = self.last.seq if self.last else None
         self.cache.state, self._shown_as_it_is = shown, shown is state and not hidden

@@ -32,12 +32,11 @@ class StreamSettings(IntakeSettings, RedisSettings):
         super().__post_init__()
         if self.ranks > 1 and self.events is None:
             raise UsageError("--ranks needs --events. For a pod that is dialled, write ranks=N in its --pod.")
-        check_ranks(self.ranks, {"--events": self.events})
+        check_ranks(self.ranks, "--events", self.events)
 
 
-def check_ranks(ranks: int, endpoints: dict[str, Endpoint | None]) -> None:
+def check_ranks(ranks: int, flag: str, endpoint: Endpoint | None) -> None:
     if ranks > MAX_RANKS:
         raise UsageError(f"--ranks is at most {MAX_RANKS}, not {ranks}")
-    for flag, endpoint in endpoints.items():
-        if endpoint and not 0 < endpoint.address.port <= 65536 - ranks:
-            raise UsageError(f"{flag} {endpoint} needs a port from 1 to {65536 - ranks}")
+    if endpoint and not 0 < endpoint.address.port <= 65536 - ranks:
+        raise UsageError(f"{flag} {endpoint} needs a port from 1 to {65536 - ranks}")

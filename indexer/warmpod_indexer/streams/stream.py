@@ -11,8 +11,6 @@ from warmpod_indexer.streams.snapshot import Snapshot
 from warmpod_proto.framing import Message, parse_topic
 from warmpod_proto.stamps import Stamp, read_stamp
 
-_MISSES_TO_LOSE_EXACT = 3
-
 
 class Stream:
     """After each call, `fetch` is the one request whose replies are awaited. Any earlier one is to be abandoned."""
@@ -24,7 +22,6 @@ class Stream:
         self.topic = b""
         self._has_replay = has_replay
         self._routed = routed
-        self._misses = 0
         self._follower: EngineFollower | SidecarFollower = EngineFollower(self.mirror, has_replay, now)
         if routed is not None:
             self.mirror.find_prefix = self._find_prefix
@@ -121,22 +118,13 @@ class Stream:
 
     def note_outcome(self, predicted: int, reported: int) -> None:
         """Only a hit that was promised and missed counts: requests at the same time make unforeseen hits."""
-        mirror = self.mirror
-        if not predicted:
-            return
-        self._misses = (
-            min(self._misses + 1, _MISSES_TO_LOSE_EXACT) if reported < predicted else max(self._misses - 1, 0)
-        )
-        if self._misses == (0 if mirror.mispredicts else _MISSES_TO_LOSE_EXACT):
-            mirror.mispredicts = not mirror.mispredicts
-            if mirror.mispredicts:
-                mirror.count(Incident.MISPREDICTED)
-            mirror.show(mirror.hidden)
+        if predicted:
+            self.mirror.note_prediction(missed=reported < predicted)
 
     def _read_topic(self, topic: bytes) -> None:
-        self.topic, names = topic, self.mirror.cache.names
-        if (named := parse_topic(topic)) and (names.served is None or names.model is not None):
-            self.mirror.cache.model = named[1]
+        self.topic, cache = topic, self.mirror.cache
+        if cache.names.served is None and (named := parse_topic(topic)):
+            cache.model = named[1]
 
     def _receive_stamped(self, message: Message, stamp: Stamp, now: float) -> None:
         if not isinstance(self._follower, SidecarFollower):

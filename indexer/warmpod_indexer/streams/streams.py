@@ -8,7 +8,7 @@ from collections.abc import Coroutine, Iterator
 from typing import Self
 
 import zmq
-from prometheus_client import CollectorRegistry, Counter
+from prometheus_client import CollectorRegistry
 
 from warmpod_indexer.index import Index
 from warmpod_indexer.pods import PodSpec, ServedModels
@@ -32,6 +32,8 @@ _TICKS_PER_TURN = 256
 _PROBE_SECONDS = 2.0
 _PROBES_PER_SECOND = 50
 _FORGET_SECONDS = 60.0
+_CONNECT_SECONDS = 0.5
+"""Pods that connect do not say so. They try several times within this."""
 _LAST_SAVE_SECONDS = 3.0
 
 
@@ -50,8 +52,7 @@ class Streams:
         self._loading: dict[Link, asyncio.Task[None]] = {}
         self._metrics = StreamMetrics(registry, self._streams)
         self._curve = Curve(settings.curve_key_file) if settings.curve_key_file else None
-        results = Counter("warmpod_checkpoints", "Checkpoints in Redis, by result.", ["result"], registry=registry)
-        self._checkpoints = Checkpoints(settings, results) if settings.redis else None
+        self._checkpoints = Checkpoints(settings, registry) if settings.redis else None
 
     async def __aenter__(self) -> Self:
         settings = self._settings
@@ -70,7 +71,7 @@ class Streams:
             if self._checkpoints:
                 stack.push_async_callback(self._save_and_close, self._checkpoints)
                 stack.callback(_start(self._checkpoints.keep_saving(self._streams)).cancel)
-            self._exit = stack.pop_all()
+            self._exit, self._bound_at = stack.pop_all(), time.monotonic()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -119,6 +120,9 @@ class Streams:
 
     def ready(self) -> bool:
         """Whether every dialled pod has been reached, and every stream has caught up as far as it can."""
+        awaits_pods = self._ports and any(spec.events is None for spec in self._roster.specs.values())
+        if awaits_pods and time.monotonic() - self._bound_at < _CONNECT_SECONDS:
+            return False
         return not self._loading and all(link.caught_up for link in self._each_link())
 
     def _each_link(self) -> Iterator[Link]:

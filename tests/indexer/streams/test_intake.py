@@ -29,6 +29,7 @@ async def test_a_dialled_pod_may_use_any_topic(topic):
         await indexer.reaches("exact", 0)
         indexer.streams.set_models(POD, ServedModels(("m",)))
         assert indexer.hit(tokens(1)) == 12
+        assert not indexer.index.serves("other")
         assert indexer.streams.ready()
 
 

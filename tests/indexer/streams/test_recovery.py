@@ -133,7 +133,7 @@ async def test_a_flood_during_a_replay_is_bounded_and_then_a_gap(monkeypatch):
         async with intake(engine.spec()) as indexer:
             await engine.subscribed()
             for number in range(300):
-                engine.serve(tokens(number))
+                engine.serve(tokens(number), lose=number == 0)
             await until(lambda: indexer.count("stream_incidents", kind="overflow") > 200)
             engine.replies_at_most = None
             await indexer.reaches("exact", 299)

@@ -217,6 +217,7 @@ async def test_100k_blocks_take_under_100_mb_and_no_torch(url, tmp_path):
     ("options", "complaint"),
     [
         ({"events": None}, "needs --events"),
+        ({"events_to": (Endpoint.parse("tcp://indexer:5557"),)}, "needs --pod-id"),
         ({"engine": "localhost:8000"}, "--engine takes a URL"),
         ({"engine_events": Endpoint.parse("tcp://*:5557")}, "needs a host"),
         ({"events": Endpoint.parse("tcp://*:5557")}, "share a port"),

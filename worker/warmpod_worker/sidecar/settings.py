@@ -9,6 +9,8 @@ from warmpod_indexer.streams.settings import IntakeSettings, check_ranks
 from warmpod_proto.addresses import Address, Endpoint
 from warmpod_proto.errors import UsageError
 
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
 
 @dataclass(frozen=True, kw_only=True)
 class SidecarSettings(IntakeSettings):
@@ -34,13 +36,17 @@ class SidecarSettings(IntakeSettings):
             raise UsageError(f"--engine takes a URL such as http://127.0.0.1:8000, not {self.engine!r}") from None
         if not (self.events or self.events_to):
             raise UsageError("the sidecar needs --events (to bind) or --events-to (to connect to a central indexer)")
+        known_here_only = self.pod_id is None and self.engine_spec().address.host in _LOOPBACK
+        if known_here_only and any(to.address.host not in _LOOPBACK for to in self.events_to):
+            raise UsageError("--events-to needs --pod-id IP:PORT, or every pod would go by its loopback address")
         ports = {
             "--engine-events": self.engine_events,
             "--engine-replay": self.engine_replay,
             "--events": self.events,
             "--replay": self.replay,
         }
-        check_ranks(self.ranks, ports | {f"--events-to (number {n})": to for n, to in enumerate(self.events_to, 1)})
+        for flag, endpoint in (*ports.items(), *(("--events-to", to) for to in self.events_to)):
+            check_ranks(self.ranks, flag, endpoint)
         for flag in ("--engine-events", "--engine-replay"):
             if (endpoint := ports[flag]) and endpoint.address.host == "*":
                 raise UsageError(f"{flag} is dialled, so it needs a host: tcp://127.0.0.1:{endpoint.address.port}")
@@ -54,9 +60,7 @@ class SidecarSettings(IntakeSettings):
         for own in addresses.keys() & {"--events", "--replay"}:
             for other in addresses.keys() - {own}:
                 mine, theirs = addresses[own], addresses[other]
-                one_host = mine.host in ("*", "0.0.0.0", "::", theirs.host) and (
-                    theirs.host in ("127.0.0.1", "localhost", "::1", mine.host)
-                )
+                one_host = mine.host in ("*", "0.0.0.0", "::", theirs.host) and (theirs.host in (*_LOOPBACK, mine.host))
                 if one_host and abs(mine.port - theirs.port) < self.ranks:
                     raise UsageError(
                         f"{own} and {other} share a port. Keep them at least {self.ranks} apart (--ranks)."
