@@ -22,6 +22,8 @@ _CONFIG = Option("config", Path, "A YAML file with any of these options as keys.
 
 
 def main() -> NoReturn:
+    # gRPC's core reads this on import, and would write lines in a format of its own at each failed handshake.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         try:
             sys.exit(run(sys.argv[1:]))

@@ -1,5 +1,6 @@
 """The HTTP plumbing that every component's listeners share."""
 
+import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -7,10 +8,23 @@ from contextlib import asynccontextmanager
 
 import msgspec
 from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from warmpod_proto.addresses import Address
 from warmpod_proto.errors import ApiError, UsageError
+from warmpod_proto.logs import ThrottledLog
+
+_log = ThrottledLog(__name__)
+
+
+def _hide_malformed_requests(record: logging.LogRecord) -> bool:
+    """aiohttp's traceback quotes the request's bytes, which may hold a key or a prompt."""
+    error = record.exc_info[1] if record.exc_info else None
+    if not isinstance(error, HttpProcessingError | web.RequestPayloadError):
+        return True
+    _log.warning("refused a request that is not valid HTTP (%s)", type(error).__name__)
+    return False
 
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
@@ -42,6 +56,7 @@ async def listening(
     app: web.Application, address: Address, flag: str, *, tls: ssl.SSLContext | None = None, drain_seconds: float = 1.0
 ) -> AsyncIterator[web.AppRunner]:
     """Serves `app`. A client's disconnect cancels its handler; on exit, running handlers get `drain_seconds`."""
+    logging.getLogger("aiohttp.server").addFilter(_hide_malformed_requests)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds)
     await runner.setup()
     try:
