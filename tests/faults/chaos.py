@@ -120,7 +120,7 @@ class Chaos:
         for outage in outages:
             outage[2] = back_at
         await self.until(self.all_exact)
-        took = time.monotonic() - back_at
+        took = time.monotonic() - back_at  # For a killed process, this includes its start.
         if self.deployment.indexer in parts and took > EXACT_WITHIN_SECONDS:
             self.complaints.append(f"{name}: the indexer took {took:.1f} s to be exact")
         while self.sent < self.allowed:

@@ -9,6 +9,7 @@ Sequence numbers alone prove nothing, since a restarted engine counts from 0 aga
 - A quiet engine is asked the same question now and then, which finds a lost last batch and a silent restart.
 """
 
+import math
 from enum import Enum, auto
 
 from warmpod_indexer.streams.backlog import Backlog
@@ -81,6 +82,10 @@ class EngineFollower:
             self._catch_up(now)
         else:
             self._drop(now)
+
+    def connected(self, now: float) -> None:
+        """An engine that has just come up may have published before it was heard."""
+        self._resting_until, self._asked_at = now, -math.inf
 
     def disconnected(self, now: float) -> None:
         self.suspect(now)

@@ -98,7 +98,7 @@ class Link:
 
     def on_connect(self) -> None:
         self._connected = True
-        self.stream.connected()
+        self.stream.connected(time.monotonic())
         self.follow_up()
 
     def on_disconnect(self, connection: int) -> None:

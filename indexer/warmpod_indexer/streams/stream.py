@@ -62,7 +62,9 @@ class Stream:
     def tick(self, now: float, probe_interval: float) -> None:
         self._follower.tick(now, probe_interval)
 
-    def connected(self) -> None:
+    def connected(self, now: float) -> None:
+        if isinstance(self._follower, EngineFollower):
+            self._follower.connected(now)
         self.mirror.heard = True
         self.mirror.show(self.mirror.hidden)
 

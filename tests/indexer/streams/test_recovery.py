@@ -168,3 +168,13 @@ async def test_a_pod_that_keeps_missing_loses_exact_until_it_hits_again():
         await indexer.reaches("partial", 1)
         assert state_after(*[miss] * 50, hit, hit) == "partial"
         assert state_after(hit) == "exact"
+
+
+async def test_an_engine_that_starts_after_the_indexer_is_read_from_its_first_batch():
+    async with ScriptedEngine(log=100) as engine:
+        engine.stop()
+        async with intake(engine.spec()) as indexer:
+            await indexer.reaches("estimated", None)
+            engine.start()
+            engine.serve(tokens(1), lose=True)
+            await indexer.reaches("exact", 0)
