@@ -38,7 +38,7 @@ class DoctorSettings(FleetSettings, RemoteSettings):
             raise UsageError("name the pods with --pod, --dns or --selector, or give the router's --config")
         if self.key_file and not self.cert_file:
             raise UsageError("--key-file needs --cert-file")
-        check_ranks(self.ranks, {"--events": self.events})
+        check_ranks(self.ranks, "--events", self.events)
 
     @property
     def finds_event_sources(self) -> bool:
