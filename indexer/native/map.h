@@ -41,7 +41,7 @@ class Map {
         const Shard& shard = shards_[shard_of(mixed)];
         const auto address = reinterpret_cast<std::uintptr_t>(shard.slots) + sizeof(Slot) * home(shard, mixed);
         __builtin_prefetch(reinterpret_cast<const void*>(address));
-        __builtin_prefetch(reinterpret_cast<const void*>(address + 3 * sizeof(Slot)));
+        __builtin_prefetch(reinterpret_cast<const void*>(address + 64));
         asm volatile("");  // Or GCC finds that this function has no effect, and drops every call to it.
     }
 
@@ -64,7 +64,7 @@ class Map {
         } else if (before) {
             erase(shard, slot);
         } else if (after) {
-            if (!slot || u64{shard.size} * 4 >= u64{shard.capacity} * 3) {
+            if (!slot || u64{shard.size} * 8 >= u64{shard.capacity} * 5) {
                 resize(shard);
                 slot = probe(shard, key, mixed);
             }
@@ -126,12 +126,12 @@ class Map {
         shard.slots[hole].value = 0;
         --shard.size, --size_;
         if (!shard.size) release(shard);
-        else if (shard.capacity > 32 && shard.size < shard.capacity / 5) resize(shard);
+        else if (shard.capacity > 32 && shard.size < shard.capacity / 6) resize(shard);
     }
 
-    // Leaves the shard about half full. The share varies, so that shards do not all grow in the same instant.
+    // Leaves the shard about two fifths full. The share varies, so that shards do not all grow in the same instant.
     void resize(Shard& shard) {
-        const u64 sixteenths = 32 + (&shard - shards_.data()) % 8;
+        const u64 sixteenths = 38 + (&shard - shards_.data()) % 8;
         const u32 capacity = Pages::usable(std::max<u64>(8, shard.size * sixteenths / 16) * sizeof(Slot)) / sizeof(Slot);
         const Shard fresh{static_cast<Slot*>(Pages::allocate(capacity * sizeof(Slot))), capacity, shard.size, 0};
         for (u32 at = 0; at < shard.capacity; ++at)
