@@ -49,7 +49,7 @@ class SeenPrefixes:
             return 0
         table, stride, mask, seen = self._fingerprints, self._stride, (1 << _SLOT_BITS) - 1, 0
         last = len(keys) - 1
-        for block in (*range(known // stride * stride, last, stride), last):
+        for block in (*range(known // stride * stride + stride - 1, last, stride), last):
             key = keys[block]
             if table[key & mask] == key >> 32:
                 seen = block + 1

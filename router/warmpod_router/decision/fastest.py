@@ -27,6 +27,8 @@ _ADAPTER_LOAD_WORK = 0.1
 _HOT_DISCOUNT = 0.93
 _HOT_REQUESTS = 2
 _HOT_SHARE = 0.4
+_BURST_REQUESTS = 3
+_BURST_WORK = 0.05
 _UNHELD_WORK = 0.16
 _LEAD_STEPS = 0.5
 _FULL_RETRY_SECONDS = 0.25
@@ -105,7 +107,7 @@ class Fastest:
                 claimed = claims.get(target, _NO_CLAIM).cache_tokens
                 if (target.counted_tokens + claimed + needed) * target.memory_scale > target.cache_tokens:
                     return _FULL_RETRY_SECONDS
-        if offer.work < _UNHELD_WORK or not target.speeds.measured:
+        if offer.work < _UNHELD_WORK or not self._typical.measured:
             return 0.0
         until = max(target.free_at, target.peers.free_at) - _LEAD_STEPS * target.step_seconds
         return min(until - now - 1e-9, _FULL_RETRY_SECONDS)
@@ -115,8 +117,13 @@ class Fastest:
         typical = self._typical
         enough = max(_HOT_REQUESTS, _HOT_SHARE * typical.in_flight / typical.targets)
         for blocks, node in reversed(survey.in_flight):
-            if node.chains >= enough * len(node.holders):
-                return blocks * survey.block_size
+            tokens, each = blocks * survey.block_size, node.chains / len(node.holders)
+            if each < enough:
+                continue
+            # A copy of a prefix that is still being computed would be ready no sooner, so a burst stays together.
+            burst = all(len(target.queue) >= requests for target, requests in node.holders.items())
+            if not burst or each >= _BURST_REQUESTS + prefill_work(0, tokens) / _BURST_WORK:
+                return tokens
         return 0
 
 

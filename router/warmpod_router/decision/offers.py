@@ -1,6 +1,5 @@
 """What each pod has of one request's prompt, from the index and from the router's own memory."""
 
-import heapq
 import itertools
 import random
 from array import array
@@ -71,7 +70,7 @@ class Survey:
         targets = self.all_targets()
         if len(targets) <= SMALL_FLEET:
             return targets
-        return heapq.nsmallest(3, targets, key=attrgetter("last_chosen"))
+        return sorted(targets, key=attrgetter("last_chosen"))[:3]
 
     def promising(self, dice: random.Random) -> list[Target]:
         """In a large fleet: the pods with the longest hits, and enough others to find one with little load."""

@@ -4,6 +4,8 @@ Work is measured in reference seconds: the time that a 32B model takes on two H1
 each pod learns its own pace, which is the seconds that it takes per reference second.
 """
 
+import bisect
+import itertools
 import math
 from collections import deque
 
@@ -18,7 +20,7 @@ STEP_TOKENS = 8192
 _SAMPLES = 32
 _QUANTILE = 0.4  # Below the median, since all that disturbs a sample makes it longer.
 _DOUBTED_WORK = 0.25
-_NOISE = math.log(1.15)
+_LEAST_NOISE = math.log(1.1)
 _FORGET_SECONDS = 120.0
 
 
@@ -50,36 +52,46 @@ class Mean:
         self.value += (value - self.value) / min(self.count, 200)
 
 
-class Pace:
-    """One pod's pace at one kind of work. It leans on the fleet's while its own samples are few or old."""
+class FleetPace:
+    """The pace of a whole fleet at one kind of work. Both means are of logarithms."""
 
-    def __init__(self, fleet: Mean) -> None:
+    def __init__(self) -> None:
+        self.mean = Mean(0.0)
+        self.scatter = Mean(0.0)
+        """How far a sample tends to lie from its own pod's pace."""
+
+
+class Pace:
+    """One pod's pace at one kind of work. It leans on the fleet's while its own samples are few, old or noisy."""
+
+    def __init__(self, fleet: FleetPace) -> None:
         self._fleet = fleet
-        """The logarithm of the fleet's pace."""
         self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)
         self._own = self._work = self._observed_at = 0.0
 
     def observe(self, seconds: float, work: float, now: float) -> None:
         if seconds <= 0 or work <= 0:
             return
-        self._samples.append((math.log(seconds / work), work))
+        sample = math.log(seconds / work)
+        if self._samples:
+            self._fleet.scatter.add(min(1.0, abs(sample - self._own)))
+        self._samples.append((sample, work))
         self._work, self._observed_at = self._work + work, now
-        rest = _QUANTILE * sum(weight for _, weight in self._samples)
-        for pace, weight in sorted(self._samples):
-            self._own, rest = pace, rest - weight
-            if rest <= 0:
-                break
-        self._fleet.add(self._own)
+        ordered = sorted(self._samples)
+        weights = list(itertools.accumulate([weight for _, weight in ordered]))
+        self._own = ordered[bisect.bisect_left(weights, _QUANTILE * weights[-1])][0]
+        self._fleet.mean.add(self._own)
 
-    def value(self, now: float) -> float | None:
-        """None while no pod of the fleet has been measured."""
-        if not self._fleet.count:
-            return None
+    def offset(self, now: float, guess: float = 0.0) -> float:
+        """The logarithm of this pod's pace over the fleet's. It stays at `guess` until the samples say otherwise."""
+        if not self._samples:
+            return guess
         # Forgetting gives a pod that was slow once, say while it warmed up, another request in the end.
         trust = self._work / (self._work + _DOUBTED_WORK) * math.exp(min(0, self._observed_at - now) / _FORGET_SECONDS)
-        difference = (self._own - self._fleet.value) * trust
+        difference = (self._own - self._fleet.mean.value - guess) * trust
         # Equal pods must cost the same, or noise would decide between them.
-        return math.exp(self._fleet.value + difference * min(1.0, (difference / _NOISE) ** 2))
+        noise = max(_LEAST_NOISE, self._fleet.scatter.value * (1 + 6 / math.sqrt(len(self._samples))))
+        return guess + difference * min(1.0, max(0.0, 3 * abs(difference) / noise - 2))
 
 
 class Typical:
@@ -90,26 +102,36 @@ class Typical:
         self.output_tokens = Mean(200)
         self.prefill_seconds = Mean(0.1)
         self.decode_seconds = Mean(3.0)
-        self.log_prefill_pace = Mean(0.0)
-        self.log_decode_pace = Mean(0.0)
+        self.prefill = FleetPace()
+        self.decode = FleetPace()
         self.in_flight = 0
         self.targets = 0
 
     @property
+    def measured(self) -> bool:
+        return bool(self.prefill.mean.count or self.decode.mean.count)
+
+    @property
+    def prefill_pace(self) -> float:
+        return math.exp((self.prefill if self.prefill.mean.count else self.decode).mean.value)
+
+    @property
     def decode_pace(self) -> float:
-        return math.exp((self.log_decode_pace if self.log_decode_pace.count else self.log_prefill_pace).value)
+        return math.exp((self.decode if self.decode.mean.count else self.prefill).mean.value)
 
 
 class Speeds:
-    """One pod's paces. Until one kind has been measured, the other stands in for it."""
+    """One pod's paces. Where one kind has few samples, the other stands in for it."""
 
     def __init__(self, typical: Typical) -> None:
         self.prefill = self.decode = 1.0
-        self.measured = False
-        self.prefill_pace = Pace(typical.log_prefill_pace)
-        self.decode_pace = Pace(typical.log_decode_pace)
+        self.prefill_pace = Pace(typical.prefill)
+        self.decode_pace = Pace(typical.decode)
+        self._typical = typical
 
     def refresh(self, now: float) -> None:
-        prefill, decode = self.prefill_pace.value(now), self.decode_pace.value(now)
-        self.prefill, self.decode = prefill or decode or 1.0, decode or prefill or 1.0
-        self.measured = bool(prefill or decode)
+        typical = self._typical
+        decode = self.decode_pace.offset(now)
+        prefill = self.prefill_pace.offset(now, guess=decode)
+        self.prefill = typical.prefill_pace * math.exp(prefill)
+        self.decode = typical.decode_pace * math.exp(decode if typical.decode.mean.count else prefill)

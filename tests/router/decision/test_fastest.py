@@ -1,0 +1,212 @@
+import random
+from collections import Counter
+
+import pytest
+
+from tests.router.decision.desk import Desk, text
+from warmpod_proto.errors import ApiError
+
+
+def test_a_hit_wins_until_the_queue_before_it_is_longer_than_what_it_saves():
+    desk = Desk()
+    desk.choose(2000, to="a")
+    assert desk.explain(8000, {"a": 7000}).pods[0].pod == "a"
+    desk.choose(60_000, to="a")
+    assert desk.explain(8000, {"a": 7000}).pods[0].pod == "b"
+
+
+def test_a_short_conversation_stays_on_its_pod_under_a_little_more_load():
+    desk = Desk()
+    desk.decoding("a", 4, tokens=2000)
+    assert desk.choose(2100, {"a": 2048, "b": 2000}).pod == "a"
+
+
+def test_a_long_prefill_avoids_the_pod_where_it_would_stall_many():
+    desk = Desk()
+    desk.decoding("a", 30, tokens=100)
+    desk.decoding("b", 1, tokens=3000)
+    terms = desk.terms(20_000)
+    assert terms["a"]["stall"] > 10 * terms["b"]["stall"] > 0
+    assert desk.choose(20_000).pod == "b"
+
+
+@pytest.mark.parametrize("stream", [True, False])
+@pytest.mark.parametrize("paces", [{"a": 1, "b": 2}, {"a": 0.3, "b": 0.1}, {"a": 20, "b": 60}])
+def test_speeds_are_learned_from_answers(paces, stream):
+    desk = Desk()
+    for _ in range(25):
+        for pod, pace in paces.items():
+            desk.serve(8000, to=pod, pace=pace, output=2, stream=stream)
+            desk.serve(100, to=pod, pace=pace, output=200, stream=stream)
+    for pod, pace in paces.items():
+        assert desk.target(pod).speeds.prefill == pytest.approx(pace, rel=0.15)
+        assert desk.target(pod).speeds.decode == pytest.approx(pace, rel=0.15)
+    assert desk.choose(1000).pod == min(paces, key=paces.get)
+
+
+def test_noise_does_not_set_equal_pods_apart():
+    desk, dice = Desk("abcd"), random.Random(0)
+    for _ in range(30):
+        for pod in desk.pods:
+            desk.serve(2000, to=pod, pace=dice.lognormvariate(0, 0.5), output=5)
+    costs = [pod.cost for pod in desk.explain(2000).pods]
+    assert max(costs) < 1.05 * min(costs)
+
+
+def test_a_pod_that_was_slow_while_it_warmed_up_gets_another_chance():
+    desk = Desk()
+    desk.serve(4000, to="a", pace=30)
+    for _ in range(20):
+        desk.serve(4000, to="b")
+    assert desk.explain(4000).pods[0].pod == "b"
+    assert "a" in {desk.serve(4000).pod for _ in range(800)}
+
+
+def test_slower_tiers_count_at_their_cost():
+    desk = Desk("abcd")
+    hits = {"a": {"storage": 8000}, "b": {"cpu": 8000}, "d": {"gpu": 8000}}
+    assert [pod.pod for pod in desk.explain(8100, hits).pods] == list("dbac")
+    assert desk.choose(8100, {"a": {"storage": 8000}, "b": {"gpu": 6000}}).pod == "b"
+
+
+def test_an_adapter_goes_where_it_is_loaded():
+    desk = Desk("abc")
+    desk.serve(100, to="b", adapter="x")
+    desk.measure("c", active_adapters=frozenset("y"), max_adapters=2)
+    assert [desk.serve(100, adapter=adapter).pod for adapter in "xyxy"] == list("bcbc")
+
+
+def test_load_that_came_another_way_is_avoided():
+    desk = Desk()
+    desk.measure("a", running=40, waiting=30, kv_usage=0.9, cache_tokens=500_000)
+    assert desk.choose(2000, {"a": 1000}).pod == "b"
+
+
+def test_a_pod_whose_first_bytes_are_overdue_is_avoided():
+    desk = Desk()
+    desk.choose(100, to="a")
+    desk.now += 5
+    assert desk.choose(4000, {"a": 3000}).pod == "b"
+
+
+def test_a_full_batch_is_noticed_from_the_metrics():
+    desk = Desk()
+    desk.decoding("a", 4)
+    desk.choose(100, to="a")
+    for limit in (None, 4):
+        desk.now += 1
+        desk.measure("a", running=4, waiting=1, kv_usage=0.1)
+        assert desk.target("a").max_running == limit
+    desk.measure("a", running=5)
+    assert desk.target("a").max_running is None
+
+
+def test_a_hot_prefix_is_copied_and_a_quiet_one_is_not():
+    desk, prefix, holders = Desk("abcd"), text(16_000), {"a": 16_000}
+    assert {desk.serve(prefix + text(100), holders).pod for _ in range(10)} == {"a"}
+    pods = Counter()
+    for _ in range(60):
+        ticket = desk.choose(prefix + text(100), holders)
+        ticket.first_byte(desk.now)
+        pods[ticket.pod] += 1
+    assert max(pods.values()) <= 24
+
+
+@pytest.fixture
+def busy():
+    """One pod of known speed, with a prefill of about four seconds ahead of it."""
+    desk = Desk("a", max_held=3)
+    desk.serve(4000)
+    desk.blocker = desk.choose(40_000)
+    return desk
+
+
+def release_all(desk):
+    order = []
+    while desk.dispatcher.held_count:
+        order += desk.wake()
+    return order
+
+
+def test_held_requests_go_cheapest_first_and_short_ones_are_not_held(busy):
+    long, middling, short = busy.choose(30_000), busy.choose(10_000), busy.choose(200)
+    assert (long.held, middling.held, short.held) == (True, True, False)
+    assert release_all(busy) == [middling, long]
+    assert long.placed and long.held_seconds > middling.held_seconds > 3
+
+
+def test_a_first_byte_releases_at_once(busy):
+    ticket, started = busy.choose(10_000), busy.now
+    busy.blocker.first_byte(busy.now)
+    assert busy.wake() == [ticket]
+    assert busy.now - started < 0.01
+
+
+def test_a_costly_request_is_not_passed_for_ever(busy):
+    costly = busy.choose(20_000)
+    cheap = busy.choose(5000)
+    while costly.held:
+        if cheap in busy.wake():
+            cheap = busy.choose(5000)
+    assert 6 < costly.held_seconds < 30
+
+
+def test_a_held_request_moves_to_a_pod_that_comes_free():
+    desk = Desk()
+    desk.serve(4000)
+    desk.choose(40_000, to="a")
+    on_b, held = desk.choose(50_000, to="b"), desk.choose(10_000)
+    desk.now += 0.5
+    on_b.finish(desk.now, failed=True)
+    assert (desk.wake(), held.pod) == ([held], "b")
+
+
+def test_past_the_bound_the_answer_is_429_and_a_withdrawal_makes_room(busy):
+    held = [busy.choose(10_000) for _ in range(3)]
+    with pytest.raises(ApiError) as refusal:
+        busy.choose(10_000)
+    assert (refusal.value.status, refusal.value.headers) == (429, {"Retry-After": "1"})
+    assert busy.choose(10_000, retry=True).placed
+    held.pop(0).finish(busy.now, failed=True)
+    held.append(busy.choose(10_000))
+    assert release_all(busy) == held
+
+
+def test_a_held_request_whose_pods_have_left_is_released_unplaced(busy):
+    ticket = busy.choose(10_000)
+    busy.dispatcher.remove_pod("a")
+    assert (busy.wake(), ticket.held, ticket.placed) == ([ticket], False, False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "measured"), [({"max_held": 0}, True), ({"policy": "product"}, True), ({}, False)]
+)
+def test_nothing_is_held_if_holding_is_off_or_the_speed_is_unknown(settings, measured):
+    desk = Desk("a", **settings)
+    if measured:
+        desk.serve(4000)
+    assert all(desk.choose(40_000).placed for _ in range(3))
+
+
+@pytest.mark.parametrize(("kv_usage", "held"), [(0.9, True), (0.2, False)])
+def test_a_request_waits_for_memory_only_if_the_metrics_bear_the_count_out(kv_usage, held):
+    desk = Desk("a")
+    running = desk.decoding("a", 3, tokens=30_000)
+    desk.measure("a", running=3, kv_usage=kv_usage, cache_tokens=100_000)
+    ticket = desk.choose(20_000)
+    assert ticket.held == held
+    if held:
+        assert desk.wake() == []
+        running[0].finish(desk.now)
+        assert desk.wake() == [ticket]
+
+
+def test_an_adapter_waits_for_a_seat_without_blocking_those_that_have_one():
+    desk = Desk("a")
+    desk.measure("a", max_adapters=1)
+    (seated,) = desk.decoding("a", 1, adapter="x")
+    waiting, same, base = desk.choose(100, adapter="y"), desk.choose(100, adapter="x"), desk.choose(100)
+    assert (waiting.held, same.placed, base.placed) == (True, True, True)
+    seated.finish(desk.now)
+    same.finish(desk.now)
+    assert desk.wake() == [waiting]
