@@ -11,7 +11,9 @@ constexpr size_t MAX_EVENTS = 1 << 20;
 enum Field : u64 { OTHER = 0, HASHES = 1, PARENT = 2, TOKENS = 3 };
 
 Field field_named(std::string_view name) {
-    return name == "block_hashes" ? HASHES : name == "parent_block_hash" ? PARENT : name == "token_ids" ? TOKENS : OTHER;
+    if (name == "block_hashes") return HASHES;
+    if (name == "parent_block_hash") return PARENT;
+    return name == "token_ids" ? TOKENS : OTHER;
 }
 
 std::optional<u64> read_hash(Reader& reader) {

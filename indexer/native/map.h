@@ -132,7 +132,8 @@ class Map {
     // Leaves the shard about two fifths full. The share varies, so that shards do not all grow in the same instant.
     void resize(Shard& shard) {
         const u64 sixteenths = 38 + (&shard - shards_.data()) % 8;
-        const u32 capacity = Pages::usable(std::max<u64>(8, shard.size * sixteenths / 16) * sizeof(Slot)) / sizeof(Slot);
+        const u64 wanted = std::max<u64>(8, shard.size * sixteenths / 16);
+        const u32 capacity = Pages::usable(wanted * sizeof(Slot)) / sizeof(Slot);
         const Shard fresh{static_cast<Slot*>(Pages::allocate(capacity * sizeof(Slot))), capacity, shard.size, 0};
         for (u32 at = 0; at < shard.capacity; ++at)
             if (const Slot slot = shard.slots[at]; slot.value) *probe(fresh, slot.key, mix(slot.key)) = slot;

@@ -64,7 +64,8 @@ class Pages {
 
     static void map_more(std::vector<char*>& ranges, size_t range) {
         const size_t bytes = std::max(range, SMALLEST_MAPPING);
-        void* mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+        const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+        void* const mapping = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
         if (mapping == MAP_FAILED) throw std::bad_alloc();
         madvise(mapping, bytes, MADV_NOHUGEPAGE);
         for (size_t at = 0; at < bytes; at += range) ranges.push_back(static_cast<char*>(mapping) + at);

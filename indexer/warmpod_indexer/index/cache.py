@@ -32,11 +32,6 @@ class Applied(msgspec.Struct, gc=False):
     cleared: bool = False
     """The engine emptied its cache, so whatever was missed before no longer matters."""
 
-    @property
-    def left_out(self) -> bool:
-        """Whether the engine may now hold blocks that are not listed."""
-        return not HARMLESS.issuperset(self.faults)
-
 
 class PodCache:
     def __init__(self, pod: str, rank: int, names: Names, tables: Tables) -> None:
@@ -139,19 +134,8 @@ class PodCache:
         shelves = [DumpedShelf(place, rack.block_size, *rack.shelf.dump()) for place, rack in racks]
         chunks = [(medium, owner, chunk) for (medium, owner), chunk in self.shelves.chunks.items()]
         inferred = [(place, parent, keys) for (place, parent), keys in self._adoptions.chains.items()]
-        return msgspec.msgpack.encode(
-            Dump(
-                1,
-                self.complete,
-                names.base,
-                names.adapter_ids,
-                names.first_roots,
-                self.layout,
-                chunks,
-                shelves,
-                inferred,
-            )
-        )
+        roots = names.base, names.adapter_ids, names.first_roots
+        return msgspec.msgpack.encode(Dump(1, self.complete, *roots, self.layout, chunks, shelves, inferred))
 
     def load(self, data: bytes | memoryview) -> None:
         """Replaces the blocks with a dump's. Raises `DumpError`, and changes nothing, if it is unusable or too big."""
@@ -192,11 +176,7 @@ class PodCache:
     def _learn(self, stores: list[Store]) -> None:
         if self.layout.missed or not all(map(self.layout.describes, stores)):
             before, self.layout = self.layout, self.layout.learn(stores, empty=not self.blocks)
-            if (before.unit, before.lookahead, before.groups) != (
-                self.layout.unit,
-                self.layout.lookahead,
-                self.layout.groups,
-            ):
+            if before.key_shape != self.layout.key_shape or before.groups != self.layout.groups:
                 self._refit_shelves(before)
         if self.names.base is None:
             self.names.fix_base()
@@ -207,7 +187,7 @@ class PodCache:
 
     def _refit_shelves(self, before: Layout) -> None:
         """Closes the shelves whose keys or block size belong to the layout `before`."""
-        rekeyed = (before.unit, before.lookahead) != (self.layout.unit, self.layout.lookahead)
+        rekeyed = before.key_shape != self.layout.key_shape
         for place, rack in list(self.shelves.racks.items()):
             group, was = self.layout.groups.get(place.group), before.groups.get(place.group)
             if rekeyed or (was and group != was):

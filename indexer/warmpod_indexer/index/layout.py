@@ -52,6 +52,16 @@ class Layout(msgspec.Struct):
     """For each group not heard of since the blocks were dropped, the prompts that it has missed."""
 
     @property
+    def key_shape(self) -> tuple[int, int]:
+        """Keys that were made under another are of no use."""
+        return self.unit, self.lookahead
+
+    @property
+    def has_partial_entries(self) -> bool:
+        """Beside a Mamba group, a prompt's tail may be announced with a size below its group's."""
+        return any(group.recurrent for group in self.groups.values())
+
+    @property
     def alignment(self) -> int:
         """A hit is a multiple of this. Mamba states can lie within a block, so they do not count."""
         return math.lcm(self.unit or 1, *(group.block_size for group in self.groups.values() if not group.recurrent))
@@ -87,7 +97,7 @@ class Layout(msgspec.Struct):
             known = layout.groups.get(store.place.group)
             if store.block_size % layout.unit or (known is None and len(layout.groups) == MAX_GROUPS):
                 continue
-            if known is None or known.block_size < store.block_size:
+            if known is None or (known.block_size < store.block_size and layout.has_partial_entries):
                 layout.groups[store.place.group] = Group(store.block_size, store.kind, store.window)
             layout.missed.pop(store.place.group, None)
         if any(store.parent is None for store in main):
@@ -100,8 +110,7 @@ class Layout(msgspec.Struct):
             return store.block_size % self.unit != 0
         if not empty:
             return False
-        hybrid = any(other.recurrent for other in self.groups.values())
-        partial_entry = hybrid and len(store.hashes) == 8 and store.block_size < group.block_size
+        partial_entry = self.has_partial_entries and len(store.hashes) == 8 and store.block_size < group.block_size
         return not partial_entry and not self.describes(store)
 
     def _forget_silent_groups(self) -> None:

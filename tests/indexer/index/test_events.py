@@ -81,13 +81,15 @@ def test_a_salt_is_not_a_picture_and_embeddings_match_no_query(pod):
         (stored([9], 40, parent=77), Fault.UNKNOWN_PARENT),
         (stored([9], 40, lora_id=3), Fault.UNNAMED_ADAPTER),
         (stored([9], 40, size=3), Fault.ODD_SHAPE),
+        (stored([9], 40, size=8), Fault.ODD_SHAPE),
+        (stored([9], 40, lookahead_token_ids=[[1]]), Fault.ODD_SHAPE),
         (placeholder(9), Fault.UNKNOWN_HASH),
     ],
 )
 def test_a_bad_event_costs_only_itself(pod, event, fault):
     pod.send(stored([1]))
     applied = pod.send(stored([2], 4, parent=1), event, stored([3], 8, parent=2))
-    assert (applied.faults, pod.index.faults, applied.left_out) == ([fault], {fault: 1}, True)
+    assert (applied.faults, pod.index.faults) == ([fault], {fault: 1})
     assert (pod.hit(13), pod.hit(TOKENS[40:50]), pod.cache.blocks, pod.cache.state) == (12, 0, 3, PodState.PARTIAL)
 
 

@@ -1,6 +1,8 @@
 """Many pods, models and adapters in one index."""
 
+import mmap
 from array import array
+from pathlib import Path
 
 from tests.indexer.index.publisher import Publisher, prompt, removed, stored
 from warmpod_indexer.index import Index
@@ -102,3 +104,18 @@ def test_a_pod_that_leaves_is_purged_in_slices_with_its_queued_events(pod):
     while pod.index.tidy():
         pass
     assert (successor.hit(5), successor.hit(array("Q", range(100)))) == (1, 0)
+
+
+def test_memory_goes_back_to_the_system_when_blocks_go():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+
+    pod, batches = Publisher(), [range(start, start + 10_000) for start in range(0, 1_000_000, 10_000)]
+    empty = resident()
+    for hashes in batches:
+        pod.send(stored(hashes, token_ids=list(hashes), size=1))
+    full = resident()
+    for hashes in batches:
+        pod.send(removed(*hashes))
+    assert full - empty > 28 * 1_000_000
+    assert resident() - empty < (full - empty) / 5
