@@ -1,4 +1,4 @@
-"""Joins the page's three files into one answer, which may load nothing else."""
+"""Joins the page's files into one answer, which may load nothing else."""
 
 import base64
 import hashlib
@@ -6,12 +6,12 @@ from importlib.resources import files
 
 from aiohttp import web
 
+_SCRIPTS = ("common.js", "charts.js", "tables.js", "main.js")
+
 
 class Page:
     def __init__(self) -> None:
-        html, style, script = (
-            files("warmpod_router.status").joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
-        )
+        html, style, script = _read("page.html"), _read("page.css"), "\n".join(map(_read, _SCRIPTS))
         html = html.replace("<style></style>", f"<style>{style}</style>")
         self._html = html.replace('<script type="module"></script>', f'<script type="module">{script}</script>')
         policy = (
@@ -22,6 +22,10 @@ class Page:
 
     async def serve(self, _: web.Request) -> web.Response:
         return web.Response(text=self._html, content_type="text/html", headers=self._headers)
+
+
+def _read(name: str) -> str:
+    return files("warmpod_router.status").joinpath("assets", name).read_text("utf-8")
 
 
 def _source(text: str) -> str:

@@ -1,0 +1,5 @@
+BENCHES += bench-fleet
+
+.PHONY: bench-fleet
+bench-fleet: dev
+	$(BIN)/python -m benchmarks.fleet $(ARGS)
