@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.prompt import MediaSpan, Prompt
 
 FOLDER = Path(__file__).parents[1] / "recordings"
 NAMES = sorted(path.name.removesuffix(".jsonl.xz") for path in FOLDER.glob("*.jsonl.xz"))
@@ -37,5 +37,6 @@ def _step(line):
     if line["kind"] == "frames":
         _, seq, payload = map(base64.b64decode, line["frames"])
         return Batch(int.from_bytes(seq), payload)
-    prompt = Prompt(line["model"], array("Q", line["token_ids"]), line.get("cache_salt"))
+    media = tuple(MediaSpan(*span) for span in line.get("media", ()))
+    prompt = Prompt(line["model"], array("Q", line["token_ids"]), line.get("cache_salt"), media)
     return Probe(prompt, line["cached_tokens"], line)

@@ -6,7 +6,7 @@ import msgspec
 
 from warmpod_indexer.index.adoption import Adoptions, FindPrefix
 from warmpod_indexer.index.dump import Dump, DumpedShelf, DumpError, decode_dump
-from warmpod_indexer.index.events import Clear, Event, Removal, Store, decode_batch
+from warmpod_indexer.index.events import GPU, Clear, Event, Removal, Store, decode_batch
 from warmpod_indexer.index.faults import HARMLESS, Fault
 from warmpod_indexer.index.layout import Layout
 from warmpod_indexer.index.names import Names
@@ -191,7 +191,8 @@ class PodCache:
         for place, rack in list(self.shelves.racks.items()):
             group, was = self.layout.groups.get(place.group), before.groups.get(place.group)
             if rekeyed or (was and group != was):
-                self.complete = self.complete and not len(rack.shelf)
+                if len(rack.shelf) and (rekeyed or not self.layout.is_idle_entry(place.group, rack.block_size)):
+                    self.complete = False
                 self.shelves.close(place)
         self._adoptions.forget_closed_shelves()
         self._understood = self.layout.understood
@@ -224,7 +225,8 @@ class PodCache:
             return Fault.UNKNOWN_HASH
         shelf = self.shelves.for_store(store, self.layout)
         if isinstance(shelf, Fault):
-            return shelf
+            idle = store.place.medium == GPU and self.layout.is_idle_entry(store.place.group, store.block_size)
+            return None if idle else shelf
         if not self._tables.has_room(len(keys) // 8):
             return Fault.LIMIT
         shelf.store(store.hashes, keys)

@@ -58,8 +58,18 @@ class Layout(msgspec.Struct):
 
     @property
     def has_partial_entries(self) -> bool:
-        """Beside a Mamba group, a prompt's tail may be announced with a size below its group's."""
-        return any(group.recurrent for group in self.groups.values())
+        """With several groups, a prompt's tail may be announced with a size below its group's."""
+        return len(self.groups) > 1
+
+    def is_idle_entry(self, number: int, size: int) -> bool:
+        """Whether a block of this size in that group is a partial entry that no hit can use, for want of Mamba."""
+        group = self.groups.get(number)
+        return (
+            self.has_partial_entries
+            and group is not None
+            and size < group.block_size
+            and not any(other.recurrent for other in self.groups.values())
+        )
 
     @property
     def alignment(self) -> int:
@@ -93,7 +103,7 @@ class Layout(msgspec.Struct):
         if anew:
             layout.unit = math.gcd(*(store.block_size for store in main or stores))
             layout.lookahead = max(store.lookahead for store in main or stores)
-        for store in main:
+        for store in sorted(main, key=lambda store: -store.block_size):
             known = layout.groups.get(store.place.group)
             if store.block_size % layout.unit or (known is None and len(layout.groups) == MAX_GROUPS):
                 continue

@@ -129,6 +129,12 @@ def test_groups_with_different_block_sizes(pod):
     assert pod.hit(33, salt="s") == 16
 
 
+def test_partial_entries_without_mamba_change_nothing(pod):
+    pod.send(stored([9], 50, **FULL), stored([], 50, end=54, **window(9)))
+    pod.send(stored([4], size=16, **FULL), stored([5], 16, parent=4, **FULL), stored([3, 4], end=16, **window(9)))
+    assert (pod.hit(21), pod.cache.state, pod.index.faults) == (16, PodState.EXACT, {})
+
+
 def test_a_mamba_state_within_a_block_is_found_through_the_full_group(pod):
     pod.send(stored(range(1, 7), **FULL), stored([4], size=16, **MAMBA), stored([6], 20, parent=5, **MAMBA))
     assert [pod.hit(length) for length in (17, 24, 25)] == [16, 16, 24]

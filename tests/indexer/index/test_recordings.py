@@ -4,7 +4,7 @@ import pytest
 
 from tests.support import recordings
 from tests.support.recordings import Batch
-from warmpod_indexer.index import Index
+from warmpod_indexer.index import Fault, Index
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.scores import PodState
 
@@ -25,15 +25,17 @@ def replay(name, before_batch=lambda index, cache, batch: True, before_probe=lam
 
 
 def test_all_recordings_are_there():
-    assert len(recordings.PREDICTABLE) == 48
-    assert sum(len(replay(name)[1]) for name in recordings.PREDICTABLE) == 2553
+    assert len(recordings.PREDICTABLE) == 53
+    assert sum(len(replay(name)[1]) for name in recordings.PREDICTABLE) == 3153
 
 
 @pytest.mark.parametrize("name", recordings.PREDICTABLE)
 def test_every_probe_is_predicted(each_kernel, name):
     index, errors = replay(name)
     assert set(errors) == {0}
-    assert (index.get("pod").state, dict(index.faults)) == (PodState.EXACT, {})
+    assert index.get("pod").state is PodState.EXACT
+    # Partial entries are of no use there, so their removals find nothing.
+    assert index.faults == ({Fault.UNKNOWN_REMOVAL: 2} if "small_window_blocks" in name else {})
 
 
 @pytest.mark.parametrize("name", [name for name in recordings.PREDICTABLE if "offload" in name])
