@@ -37,7 +37,7 @@ class Flight:
     body: bytes = field(default=b"", repr=False)
     """As it goes to the pod."""
     model: str | None = None
-    """Set only to a name that a pod serves, so that it can be a metric label."""
+    """Set only to a name that a pod serves."""
     stream: bool = False
     is_batch: bool = False
     prompt: Prompt | None = None
@@ -66,6 +66,8 @@ class Flight:
         return headers
 
     def answer_headers(self) -> dict[str, str]:
+        if self.placement is None:
+            return {REQUEST_ID_HEADER: self.id}
         return {
             "x-warmpod-pod": self.placed.pod.id,
             "x-warmpod-cached-tokens": str(self.placed.ticket.predicted_tokens),

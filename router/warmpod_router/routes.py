@@ -15,12 +15,15 @@ class Route(Enum):
 
 
 MODELS = "/v1/models"
+HEALTH = "/health"
+"""Load generators and balancers ask an engine's port for it."""
 # vLLM also serves /score as /v1/score, which is left out: here that name means the cache score of the admin port.
 ROUTES = {
     "/v1/chat/completions": Route.PROMPT,
     "/v1/completions": Route.PROMPT,
     "/v1/responses": Route.PROMPT,
     "/v1/messages": Route.PROMPT,
+    "/v1/chat/completions/batch": Route.JSON,
     "/v1/messages/count_tokens": Route.JSON,
     "/v1/embeddings": Route.JSON,
     "/v2/embed": Route.JSON,
@@ -31,6 +34,7 @@ ROUTES = {
     "/classify": Route.JSON,
     "/v1/classify": Route.JSON,
     "/pooling": Route.JSON,
+    "/generative_scoring": Route.JSON,
     "/v1/moderations": Route.JSON,
     "/v1/audio/speech": Route.JSON,
     "/v1/images/generations": Route.JSON,
@@ -41,7 +45,7 @@ ROUTES = {
 
 
 def no_such_route(method: str, path: str) -> ApiError:
-    if path in ROUTES or path == MODELS:
-        allowed = "GET" if path == MODELS else "POST"
+    if path in ROUTES or path in (MODELS, HEALTH):
+        allowed = "POST" if path in ROUTES else "GET"
         return ApiError(405, f"{path} takes {allowed}, not {method[:20]}.", headers={"Allow": allowed})
     return ApiError(404, f"{path[:200]!r} is not an inference route.", code="unknown_route")

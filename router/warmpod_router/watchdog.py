@@ -12,7 +12,7 @@ from typing import Self
 from warmpod_indexer.fleet.pod import Pod
 
 _SWEEP_SECONDS = 0.1
-# A pod whose health check times out may only be very busy. If it is silent this long too, it is taken for frozen.
+# A pod whose health check times out may only be very busy. It is frozen if all its answers are silent this long too.
 _FROZEN_SECONDS = 2.0
 
 
@@ -77,9 +77,12 @@ class Watchdog:
         # Time is counted in sweeps, so that a pause of this process is never blamed on a pod.
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
+            suspects = [watch for watch in self._watches if watch.pod is not None and watch.pod.unresponsive]
+            alive = {watch.pod for watch in suspects if watch.quiet < _FROZEN_SECONDS}
+            for watch in suspects:
+                if watch.pod not in alive:
+                    watch.interrupt(Stall.FROZEN)
             for watch in self._watches:
                 if watch.quiet >= watch.limit:
                     watch.interrupt(Stall.TIMEOUT)
-                elif watch.quiet >= _FROZEN_SECONDS and watch.pod is not None and watch.pod.unresponsive:
-                    watch.interrupt(Stall.FROZEN)
                 watch.quiet += _SWEEP_SECONDS

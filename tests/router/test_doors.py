@@ -139,6 +139,14 @@ async def test_pods_see_only_the_listed_spelling_of_a_route():
         assert [seen.path for seen in it.seen] == ["/v1/completions"] * 3
 
 
+@pytest.mark.parametrize(
+    "header", [b"X-Name: caf\xe9", b"X-Request-Id: \xff", b"X-Data-Parallel-Rank: \xb2", b"X-Empty:"]
+)
+async def test_odd_headers_cost_no_request(header):
+    async with rig(1) as it:
+        assert await exchange(it, post(b"/v1/completions?a=%zz").replace(b"Host: x", b"Host: x\r\n" + header)) == 200
+
+
 async def test_a_body_over_the_limit_is_refused_however_it_is_sent():
     async def endless():
         while True:

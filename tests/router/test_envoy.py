@@ -12,6 +12,8 @@ from tests.support.fleet import pod_flags, workers
 from tests.support.processes import free_address, wait_until, warmpod
 
 HELLO = ({"role": "user", "content": "Hello"},)
+# These workers prefill in no time, so the default policy would rightly learn not to care for their caches.
+BY_PREFIX = ("--policy", "longest-prefix")
 QUICK = ("--step-ms", 2, "--decode-context-ns", 0, "--prefill-token-us", 0, "--prefill-context-ns", 0)
 
 
@@ -21,7 +23,7 @@ def fleet():
     with (
         workers(2, *QUICK, "--cache-tokens", 3_000_000, "--block-size", 128) as pods,
         warmpod(
-            "router", *pod_flags(pods), "--ext-proc", picker, "--listen", free_address(), "--admin", admin
+            "router", *pod_flags(pods), *BY_PREFIX, "--ext-proc", picker, "--listen", free_address(), "--admin", admin
         ) as router,
     ):
         router.wait_for(f"http://{admin}/readyz")

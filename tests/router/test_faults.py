@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import random
 import signal
 import socket
 
@@ -57,7 +58,7 @@ EARLY_FAULTS = {
     "a stream's headers only": stream(crash),
     "half an event": stream(EVENT[:20], crash),
     "an empty stream": stream(),
-    **{str(code): status(code) for code in (404, 429, 500, 503)},
+    **{str(code): status(code) for code in (429, 500, 503)},
 }
 
 
@@ -87,9 +88,15 @@ async def test_a_request_is_tried_on_three_pods_at_most():
 
 async def test_the_clients_own_mistake_is_not_retried():
     async with rig() as it:
-        it.script.append(status(400))
-        assert (await it.post(chat())).status == 400
-        assert len(it.seen) == 1
+        it.script += [status(400), status(404)]
+        assert [(await it.post(chat())).status for _ in range(2)] == [400, 404]
+        assert len(it.seen) == 2
+
+
+async def test_an_adapter_that_one_pod_has_just_unloaded_is_served_by_another():
+    async with rig([{"adapters": ["sql"]}] * 2) as it:
+        it.script.append(status(404))
+        assert (await it.post(chat(model="sql"))).status == 200
 
 
 async def test_a_lone_pod_gets_one_more_try_after_a_broken_connection():
@@ -225,6 +232,24 @@ async def test_requests_leave_a_frozen_pod_but_not_a_draining_one():
         assert (await posts[1]).headers["x-warmpod-pod"] == draining
 
 
+async def test_a_pod_too_busy_for_its_health_check_keeps_its_requests_while_it_streams():
+    gate = asyncio.Event()
+
+    async def pause(request):
+        await asyncio.sleep(0.05)
+
+    async with rig(1, health_interval=0.05, health_timeout=0.3) as it:
+        it.script += [after(gate), stream(*[EVENT, pause] * 70, DONE)]
+        silent = asyncio.create_task(it.post(chat()))
+        await eventually(lambda: it.seen)
+        streaming = await it.open(chat(stream=True))
+        it.pods[0].health = hang
+        assert (await streaming.read()).endswith(DONE)
+        gate.set()
+        assert (await silent).status == 200
+        assert await it.metric("pod_healthy") == 0
+
+
 @pytest.mark.parametrize("act", [hang, stream(hang), stream(EVENT, hang)], ids=["whole", "unstarted", "started"])
 async def test_a_client_that_leaves_cancels_the_pods_work(act):
     async with rig() as it:
@@ -318,3 +343,26 @@ async def test_sigterm_lets_requests_finish_and_ends_those_that_outlast_it():
             assert await stuck == (503, "shutting_down")
             assert await asyncio.to_thread(process.wait) == 0
             assert "Traceback" not in process.output()
+
+
+async def test_load_returns_to_zero_after_a_seeded_storm_of_faults(caplog):
+    dice = random.Random(7)
+    acts = [answer, hang, stream(EVENT, DONE), stream(EVENT, crash), stream(EVENT, hang), *EARLY_FAULTS.values()]
+
+    async def client(it):
+        for _ in range(15):
+            post = asyncio.create_task(it.post(chat("a" * dice.randrange(1, 5000), stream=dice.random() < 0.7)))
+            await asyncio.wait([post], timeout=dice.choice([0, 0.001, 0.01, 0.3]))
+            post.cancel()
+            await asyncio.gather(post, return_exceptions=True)
+
+    async with rig(3, first_byte_timeout=0.1, idle_timeout=0.1, max_in_flight=12) as it:
+        it.script += dice.choices(acts, k=1000)
+        await asyncio.gather(*(client(it) for _ in range(20)))
+        await it.comes_to_rest()
+        await eventually(lambda: all(seen.ended for seen in it.seen), "the pods to be told")
+        assert await it.metric("router_retries_total") > 0
+        assert await it.metric("router_requests_total", status="499") > 0
+    assert [
+        record.message for record in caplog.records if record.exc_info and "warmpod_router" in record.exc_text
+    ] == []

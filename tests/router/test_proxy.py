@@ -78,6 +78,23 @@ async def test_requests_go_only_to_pods_that_serve_their_model():
         assert listed == {"demo": None, "alias": None, "other": None, "sql": "demo"}
 
 
+async def test_an_adapter_can_be_named_as_sglang_wants_it():
+    async with rig([{}, {"adapters": ["sql"]}], policy="round-robin") as it:
+        for body in (chat(model="demo:sql"), chat(lora_path="sql")) * 2:
+            assert (await it.post(body)).headers["x-warmpod-pod"] == it.pods[1].id
+            assert it.seen[-1].json() == body
+        assert await it.refusal(chat(model="other:sql")) == (404, "model_not_found")
+
+
+async def test_health_on_the_inference_port_says_whether_any_pod_is_up():
+    async with rig(1, health_interval=0.05) as it:
+        for expected in (200, 503):
+            async with it.session.get(f"{it.url}/health") as response:
+                assert response.status == expected
+            await it.pods[0].stop()
+            await it.reaches(0, "pod_healthy")
+
+
 async def test_one_model_can_be_looked_up():
     async with rig([{"models": ["org/model"]}]) as it:
         for spelling in ("org/model", "org%2Fmodel"):

@@ -44,20 +44,23 @@ async def test_a_router_avoids_the_pod_that_another_keeps_busy(redis):
 
 async def test_no_request_waits_for_redis_and_sharing_resumes(redis):
     gate = asyncio.Event()
-    async with scripted_pods({}) as ((pod,), script, seen):
-        async with router([pod.spec], redis=redis.url) as one, router([pod.spec], redis=redis.url) as other:
-            script.append(after(gate))
-            waiting = asyncio.create_task(one.post(chat()))
-            await sees_in_flight(other, {pod.id: 1})
-            redis.pause()
-            assert [(await other.post(chat())).status for _ in range(5)] == [200] * 5
-            await sees_in_flight(other, {})  # What is no longer confirmed is forgotten.
-            redis.kill()
-            assert (await other.post(chat())).status == 200
-            await asyncio.to_thread(redis.start)
-            await sees_in_flight(other, {pod.id: 1})
-            gate.set()
-            assert (await waiting).status == 200
+    async with (
+        scripted_pods({}) as ((pod,), script, seen),
+        router([pod.spec], redis=redis.url) as one,
+        router([pod.spec], redis=redis.url) as other,
+    ):
+        script.append(after(gate))
+        waiting = asyncio.create_task(one.post(chat()))
+        await sees_in_flight(other, {pod.id: 1})
+        redis.pause()
+        assert [(await other.post(chat())).status for _ in range(5)] == [200] * 5
+        await sees_in_flight(other, {})  # What is no longer confirmed is forgotten.
+        redis.kill()
+        assert (await other.post(chat())).status == 200
+        await asyncio.to_thread(redis.start)
+        await sees_in_flight(other, {pod.id: 1})
+        gate.set()
+        assert (await waiting).status == 200
     assert len(seen) == 7
 
 

@@ -18,7 +18,7 @@ from warmpod_router.failures import Failure, stalled_client
 from warmpod_router.flight import RANK_HEADER, Flight
 from warmpod_router.picker import Picker
 from warmpod_router.request_ids import REQUEST_ID_HEADER, request_id
-from warmpod_router.routes import MODELS, ROUTES, no_such_route
+from warmpod_router.routes import HEALTH, MODELS, ROUTES, no_such_route
 from warmpod_router.settings import RouterSettings
 from warmpod_router.tenants import KEY_HEADERS, Door
 from warmpod_router.watchdog import Stalled, Watchdog
@@ -27,7 +27,6 @@ _SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _MESSAGE_OVERHEAD_BYTES = 2**20
 _SUBSET = ("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
 _SERVED = (replies.LB_NAMESPACE, "x-gateway-destination-endpoint-served")
-_HEALTH = "/health"
 
 
 class EndpointPicker(ExternalProcessorServicer):
@@ -68,9 +67,12 @@ class EndpointPicker(ExternalProcessorServicer):
             last_replies = await self._follow_answer(flight, first, messages, context)
         except ApiError as error:
             flight.refuse(error)
-            last_replies = [replies.refusal(error, {REQUEST_ID_HEADER: flight.id})]
+            last_replies = [replies.refusal(error, flight.answer_headers())]
         except _GatewayLeft:
             return
+        except Exception:
+            flight.status = 500
+            raise
         finally:
             self._picker.end(flight)
         await _send(context, last_replies)
@@ -197,7 +199,7 @@ def _route(method: str, path: str) -> str | None:
     """The gateway forwards the client's own spelling of a path, so only the exact one is let through."""
     if method == "POST":
         return path if path in ROUTES else None
-    return path if method in ("GET", "HEAD") and path in (MODELS, _HEALTH) else None
+    return path if method in ("GET", "HEAD") and path in (MODELS, HEALTH) else None
 
 
 def _ends_request(message: pb.ProcessingRequest) -> bool:

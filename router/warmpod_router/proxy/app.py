@@ -18,14 +18,13 @@ from warmpod_router.proxy import headers
 from warmpod_router.proxy.models import describe_model, list_models
 from warmpod_router.proxy.relay import Opening, Relay
 from warmpod_router.request_ids import REQUEST_ID_HEADER, request_id
-from warmpod_router.routes import MODELS, ROUTES, no_such_route
+from warmpod_router.routes import HEALTH, MODELS, ROUTES, no_such_route
 from warmpod_router.settings import RouterSettings
 from warmpod_router.tenants import KEY_HEADERS, Door
 from warmpod_router.watchdog import Stalled, Watch, Watchdog
 
 _MAX_RETRIES = 2
-# What another pod may answer differently. A 404 is an adapter that was unloaded a moment ago.
-_RETRIED_STATUSES = frozenset({404, 429, 500, 502, 503, 504})
+_RETRIED_STATUSES = frozenset({429, 500, 502, 503, 504})
 
 
 class Proxy:
@@ -43,8 +42,12 @@ class Proxy:
         app = web.Application()
         for path in ROUTES:
             app.router.add_post(path, self._infer)
+        app.router.add_get(HEALTH, self._health)
         app.router.add_route("*", "/{path:(?s:.*)}", self._serve_other)
         return app
+
+    async def _health(self, _: web.Request) -> web.Response:
+        return web.Response(status=200 if self._fleet.serving(None) and not self._picker.draining else 503)
 
     async def _serve_other(self, request: web.Request) -> web.Response:
         path = request.raw_path.partition("?")[0]
@@ -68,6 +71,7 @@ class Proxy:
         try:
             await self._place(request, flight)
             opening = await self._ask(request, flight)
+            flight.body = b""  # A stream can outlast its use by minutes.
             try:
                 answer = await self._relay.deliver(request, flight, opening)
             finally:
@@ -75,7 +79,7 @@ class Proxy:
         except ApiError as error:
             flight.refuse(error)
             answer = error_response(error)
-            answer.headers[REQUEST_ID_HEADER] = flight.id
+            answer.headers.update(flight.answer_headers())
         except Exception:
             flight.status = 500
             raise
@@ -126,7 +130,7 @@ class Proxy:
                 if failure.reason == "shutdown" or not (retries and self._picker.move(flight, or_stay=again)):
                     raise failure.error from None
             else:
-                if opening.response.status not in _RETRIED_STATUSES:
+                if not _is_the_pods_fault(opening.response.status, flight):
                     return opening
                 flight.fail(Failure.answered(opening.response.status))
                 if not (retries and self._picker.move(flight)):
@@ -143,3 +147,10 @@ class Proxy:
                 sent["Authorization"] = f"Bearer {self._fleet.api_key}"
         sent.update(flight.request_headers())
         return sent
+
+
+def _is_the_pods_fault(status: int, flight: Flight) -> bool:
+    """If so, another pod may do better. The 404 is for an adapter that was unloaded a moment ago."""
+    return status in _RETRIED_STATUSES or (
+        status == 404 and flight.request is not None and bool(flight.request.adapter)
+    )

@@ -29,7 +29,10 @@ def for_client(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 
 
 def _without(headers: CIMultiDictProxy[str], dropped: frozenset[str]) -> CIMultiDict[str]:
+    kept = headers.copy()
     connection = headers.get("connection", "").lower()
     if connection not in ("", "keep-alive", "close"):
         dropped |= {name.strip() for name in connection.split(",")}
-    return CIMultiDict([item for item in headers.items() if item[0].lower() not in dropped])
+    for name in dropped.intersection(map(str.lower, headers)):
+        del kept[name]
+    return kept
