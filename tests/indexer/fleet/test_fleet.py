@@ -14,6 +14,7 @@ from tests.support.processes import free_address
 from tests.support.scripted_pods import eventually
 from warmpod_indexer.fleet import fleet as fleet_module
 from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.pods import PodSpec
@@ -257,3 +258,11 @@ def test_one_pod_with_two_sets_of_options_is_refused():
     pods = tuple(map(PodSpec.parse, ("http://a:1", "http://a:1,ranks=2")))
     with pytest.raises(UsageError, match="a:1 more than once"):
         FleetSettings(pod=pods)
+
+
+@pytest.mark.parametrize("size", [2, 200, 2000, 20_000])
+def test_polling_has_a_fixed_budget_at_any_size(size):
+    pacing = Pacing(FleetSettings(), range(size))
+    intervals = (pacing.health_interval(), pacing.models_interval(), pacing.metrics_interval())
+    assert sum(size / interval for interval in intervals) <= 500
+    assert intervals[0] <= max(2.2, size / 180)
