@@ -1,6 +1,7 @@
 """The `warmpod` command line, built from the commands' settings classes."""
 
 import inspect
+import io
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -24,6 +25,8 @@ _CONFIG = Option("config", Path, "A YAML file with any of these options as keys.
 def main() -> NoReturn:
     # gRPC's core reads this on import, and would write lines in a format of its own at each failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A model's name may not fit the terminal's encoding.
     try:
         try:
             sys.exit(run(sys.argv[1:]))

@@ -1,5 +1,6 @@
 """Where settings come from: flags beat `WARMPOD_*` variables, which beat the YAML file."""
 
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,9 +64,12 @@ def read_file(path: Path, options: Sequence[Option], tolerated: Collection[str] 
 
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    # Nodes, not values: they have line numbers, and keep `no` and `1.10` as they were typed.
     try:
-        documents = [node for node in yaml.compose_all(path.read_bytes(), yaml.SafeLoader) if not _is_null(node)]
+        # A no-break space comes from pasting a web page. It looks like a space, and no option has a use for one.
+        text = path.read_bytes()
+        text = text if text.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else text.replace("\u00a0".encode(), b" ")
+        # Nodes, not values: they have line numbers, and keep `no` and `1.10` as they were typed.
+        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:

@@ -55,6 +55,7 @@ def test_flags_beat_variables_which_beat_the_file(load):
         ("block_size: 32", {"block_size": 32}),
         ("block-size: 1e3", {"block_size": 1000}),
         ("model: 1.10", {"model": "1.10"}),
+        ("model:\u00a0a\nadapter:\n\u00a0 - b", {"model": "a", "adapter": ("b",)}),
         ("model: no", {"model": "no"}),
         ("drain: yes", {"drain": True}),
         ("adapter: one", {"adapter": ("one",)}),
