@@ -12,6 +12,8 @@ from tests.support.kubernetes import ROOT
 
 # The base images bring Python, and the one that builds has a compiler. This machine's own stand in for them.
 _BASE_PATH = os.pathsep.join([sys.base_prefix + "/bin", os.defpath])
+# Halves the time of a build.
+_UNOPTIMIZED = {"PIP_COMPILE": "false", "SKBUILD_CMAKE_BUILD_TYPE": "None"}
 
 
 def stages():
@@ -65,7 +67,8 @@ class Image:
 
     def _run(self, rest):
         # pip keeps this machine's settings, which may name a mirror.
-        done = subprocess.run(rest, shell=True, cwd=self._folder, env=os.environ | self.variables, capture_output=True)
+        variables = os.environ | self.variables | _UNOPTIMIZED
+        done = subprocess.run(rest, shell=True, cwd=self._folder, env=variables, capture_output=True)
         assert done.returncode == 0, f"RUN {rest}\n{done.stdout.decode()}{done.stderr.decode()}"
 
     def _copy(self, rest):

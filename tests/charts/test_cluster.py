@@ -101,23 +101,24 @@ def test_the_account_may_list_pods_in_their_namespace_and_no_more(cluster, relea
     assert not any(map(allowed, [own.path("pods"), watched.path("secrets"), watched.path("pods", "a"), "/api/v1/pods"]))
 
 
-class TestTwoOfEachWithEverySafeguard:
-    @pytest.fixture(scope="class")
-    def fleet(self, cluster, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("fleet")
-        release = Release(cluster.new_namespace(), folder)
-        release.scheme = "https"
-        settings = [
-            "router.autoscaling.enabled=false,router.config.salt-by-key=false,router.config.indexer-timeout=30",
-            "pods.selector.matchLabels.app=llm",
-            "secrets.curveKey.name=warmpod,secrets.curveKey.key=curve",
-            "secrets.engineApiKey.name=warmpod,secrets.engineApiKey.key=engine",
-        ]
-        with Kubelet(release.namespace, folder) as kubelet:
-            release.install("production", "demo", settings=settings, wait=True)
-            release.wait_until_exact(kubelet.ready("indexer") + kubelet.ready("router"), ids(kubelet.ready("serving")))
-            yield release, kubelet
+@pytest.fixture(scope="class")
+def fleet(cluster, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fleet")
+    release = Release(cluster.new_namespace(), folder)
+    release.scheme = "https"
+    settings = [
+        "router.autoscaling.enabled=false,router.config.salt-by-key=false,router.config.indexer-timeout=30",
+        "pods.selector.matchLabels.app=llm",
+        "secrets.curveKey.name=warmpod,secrets.curveKey.key=curve",
+        "secrets.engineApiKey.name=warmpod,secrets.engineApiKey.key=engine",
+    ]
+    with Kubelet(release.namespace, folder) as kubelet:
+        release.install("production", "demo", settings=settings, wait=True)
+        release.wait_until_exact(kubelet.ready("indexer") + kubelet.ready("router"), ids(kubelet.ready("serving")))
+        yield release, kubelet
 
+
+class TestTwoOfEachWithEverySafeguard:
     def test_what_one_router_sent_the_other_finds(self, fleet):
         release, kubelet = fleet
         assert [len(kubelet.ready(name)) for name in ("router", "indexer", "serving", "valkey")] == [2, 2, 2, 1]

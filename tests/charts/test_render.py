@@ -164,6 +164,7 @@ def test_long_release_names_stay_apart_and_within_a_services_limit():
         ("serving.enabled=true", "needs serving.model"),
         ("serving.enabled=true,serving.model=demo", "needs serving.engine=worker"),
         ("serving.enabled=true,serving.model=m,serving.sidecar.enabled=false,secrets.curveKey.name=c", "sidecar"),
+        (r"serving.enabled=true,serving.model=m,pods.selector.matchLabels.app\.kubernetes\.io/name=x", "another label"),
         ("router.replicass=3", "replicass"),
         ("selector=app", "selector"),
         ("pods.selector.app=vllm", "app"),

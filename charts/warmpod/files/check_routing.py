@@ -9,10 +9,9 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
-ROUTER, ADMIN, SECRETS = sys.argv[1], sys.argv[2], Path(sys.argv[3])
+ROUTER, ADMIN, SECRETS, PATIENCE_SECONDS = sys.argv[1], sys.argv[2], Path(sys.argv[3]), float(sys.argv[4])
 AUTHORITIES = SECRETS / "ca.crt"
 TLS = ssl.create_default_context(cafile=AUTHORITIES if AUTHORITIES.exists() else None)
-PATIENCE_SECONDS = 20
 
 
 def call(url, secret, body=None):

@@ -49,6 +49,13 @@
 {{- fail "serving.engine=worker has one rank: unset pods.ranks" -}}
 {{- else if and .secrets.curveKey.name (not .serving.sidecar.enabled) -}}
 {{- fail "secrets.curveKey needs serving.sidecar.enabled: engines cannot encrypt their events" -}}
+{{- else if .pods.selector.matchExpressions -}}
+{{- fail "serving pods are given the labels in pods.selector.matchLabels: unset pods.selector.matchExpressions" -}}
+{{- end -}}
+{{- range $label, $_ := include "warmpod.selectorLabels" (list $ "serving") | fromYaml -}}
+{{- if hasKey ($.Values.pods.selector.matchLabels | default dict) $label -}}
+{{- fail (printf "The chart sets %s on its serving pods: select them by another label, or by none" $label) -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 

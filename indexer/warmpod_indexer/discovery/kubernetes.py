@@ -104,7 +104,7 @@ class PodWatch:
         elif status == 403:
             log.warning("Grant this account list and watch on pods in namespace %s: %s", self._client.namespace, error)
         else:
-            log.warning("Cannot watch pods, keeping the last known set: %s: %s", type(error).__name__, error)
+            log.warning("Cannot watch pods, keeping the last known set: %s", str(error) or type(error).__name__)
 
 
 def _client_for(settings: DiscoverySettings) -> AsyncClient:

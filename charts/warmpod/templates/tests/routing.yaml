@@ -19,6 +19,7 @@ spec:
         - {{ include "warmpod.scheme" . }}://{{ include "warmpod.host" (list . "router") }}:{{ .Values.router.service.port }}
         - {{ include "warmpod.scheme" . }}://{{ include "warmpod.host" (list . "admin") }}:8081
         - /secrets
+        - "30"
       resources:
         requests: {cpu: 50m, memory: 64Mi}
         limits: {cpu: 500m, memory: 128Mi}
