@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 from array import array
 
 import msgspec
@@ -11,9 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.indexer.index.fuzz import fuzz, split
+from tests.support.processes import Process, free_address
 from warmpod_indexer import _native as native
 from warmpod_indexer import kernel
 from warmpod_indexer.kernel import twin
+from warmpod_indexer.keys import TWIN_NOTICE
 
 both = pytest.mark.parametrize("module", [native, twin], ids=["native", "twin"])
 words = st.integers(0, 2**64 - 1)
@@ -149,3 +152,10 @@ def test_tables_agree_with_holes_copies_and_shared_keys(seed, shelves, universe)
 
 def test_damaged_input_is_survived():
     fuzz(native, seed=1, rounds=600)
+
+
+def test_without_the_native_module_the_indexer_starts_on_the_twin_and_says_so():
+    without = "import sys; sys.modules['warmpod_indexer._native'] = None; from warmpod.cli import main; main()"
+    http = free_address()
+    with Process(sys.executable, "-c", without, "indexer", "--http", http, "--grpc", free_address()) as indexer:
+        assert TWIN_NOTICE in indexer.wait_for(f"http://{http}/healthz").output()
