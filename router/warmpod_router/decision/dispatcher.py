@@ -1,15 +1,14 @@
 """The one object that the router and the simulator drive."""
 
-import itertools
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
 
 from warmpod_indexer.pods import EngineLoad
 from warmpod_proto.errors import ApiError
+from warmpod_router.decision import fastest, holding
 from warmpod_router.decision.account import SeenPrefixes, TokenAccount
 from warmpod_router.decision.explanation import Divergence, Explanation, PodExplanation
-from warmpod_router.decision.fastest import Fastest
 from warmpod_router.decision.holding import Claims, HoldQueue, Waiter
 from warmpod_router.decision.ledger import Entry
 from warmpod_router.decision.memory import PrefixMemory
@@ -46,11 +45,9 @@ class Dispatcher:
         self._timers: dict[Target, Timer] = {}
         self._with_peers: list[Target] = []
         self._typical = Typical()
-        self._fastest = Fastest(self._typical)
         self._memory = PrefixMemory(block_size)
         self._seen = SeenPrefixes(block_size)
         self._held = HoldQueue()
-        self._turns = itertools.count(1)
         self._dice = random.Random(seed)
         self._wake_at = math.inf
         self._released_at = -math.inf
@@ -112,7 +109,7 @@ class Dispatcher:
         place = self._held.place_for(cheapest, now)
         claims = self._held.claims_before(place)
         ranked = self._rank(survey, offers, claims, now)
-        delay = self._fastest.delay(survey, ranked[0], claims, now) if holds else 0
+        delay = self._delay(survey, ranked[0], claims, now) if holds else 0
         if delay <= 0:
             self._place(ticket, survey, ranked, now)
         elif len(self._held) < self._settings.max_held:
@@ -130,11 +127,11 @@ class Dispatcher:
         released, claims, spare, soonest = [], Claims(), _REPRICED_AT_ONCE, math.inf
         for waiter in self._held:
             survey = waiter.survey
-            delay = 0 if waiter.offer.target.removed else self._fastest.delay(survey, waiter.offer, claims, now)
+            delay = 0 if waiter.offer.target.removed else self._delay(survey, waiter.offer, claims, now)
             if delay <= 0 or (spare and now - waiter.priced_at > _REPRICE_SECONDS):
                 spare -= delay > 0
                 ranked = self._rank(survey, self._offers(survey, now, waiter.offer.target), claims, now)
-                if not ranked or (delay := self._fastest.delay(survey, ranked[0], claims, now)) <= 0:
+                if not ranked or (delay := self._delay(survey, ranked[0], claims, now)) <= 0:
                     self._held.remove(waiter.ticket, now)
                     released.append(waiter.ticket)
                     if ranked:
@@ -197,11 +194,14 @@ class Dispatcher:
         if not offers:
             return []
         rule = self._policy.rule
-        return rule(survey, offers) if rule else self._fastest.terms(survey, offers, claims, now)
+        return rule(survey, offers) if rule else fastest.terms(survey, offers, claims, self._typical, now)
 
     def _rank(self, survey: Survey, offers: Sequence[Offer], claims: Claims, now: float) -> list[Offer]:
         priced = zip(self._terms(survey, offers, claims, now), offers, strict=True)
         return [offer for _, offer in sorted(priced, key=_order)]
+
+    def _delay(self, survey: Survey, offer: Offer, claims: Claims, now: float) -> float:
+        return holding.delay(survey, offer, claims, self._typical, now)
 
     def _place(self, ticket: Ticket, survey: Survey, ranked: Sequence[Offer], now: float) -> None:
         offer = ranked[0]
@@ -213,7 +213,7 @@ class Dispatcher:
         has_tokens = prompt is not None and not prompt.estimated
         if has_tokens and score and score.cached_tokens == offer.cached and not ticket.held_seconds:
             ticket.indexed_tokens = score.cached_tokens
-        target.last_chosen, target.seq_when_chosen = next(self._turns), score.seq if score else None
+        target.seq_when_chosen = score.seq if score else None
         if survey.request.retry:
             return
         if not has_tokens or survey.request.scores is None:

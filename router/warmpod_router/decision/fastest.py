@@ -1,133 +1,150 @@
 """The default policy: what a request would wait on each pod, plus the delay that it would put on the others.
 
-Every term is in seconds. The weights are ratios between kinds of delay, so they hold at any speed of hardware.
+Every term is in seconds. The weights are ratios between kinds of delay, so they hold at any speed of hardware. They
+were chosen by simulation, for a low time to first token at no cost in end-to-end time: see `benchmarks/routing.py`.
 """
 
 from collections.abc import Sequence
 
-from warmpod_router.decision.holding import Claim, Claims
+from warmpod_router.decision.holding import NO_CLAIM, Claim, Claims, expected_output, seats_taken
 from warmpod_router.decision.offers import Offer, Survey
 from warmpod_router.decision.rules import Terms
 from warmpod_router.decision.speeds import STEP_TOKENS, Typical, context_work, prefill_work, step_work
 from warmpod_router.decision.target import Target
 
-TERMS = ("wait", "prefill", "adapter", "lost_hit", "stall", "decode", "memory")
+TERMS = ("wait", "prefill", "adapter", "lost_hit", "stall", "decode", "memory", "balance")
 
-_LONG_WAIT = 0.06
-_CROWDED_WAIT = 0.025
-_CLAIMED = 0.5
-_LOST_HIT = 1.4
+_CLAIMED = 0.3  # How much a held request counts on the pod that it waits for. It may yet go elsewhere.
+_LONG_WAIT = 0.03
+_CROWDED_WAIT = 0.6
+_STALL = 1.4
+_STALL_WHEN_BUSY = 2.0
+_LOST_HIT = 1.7
+_LOST_HIT_WHEN_BUSY = 2.0
 _LOST_HIT_STEPS = 4
-_STALL = 0.11
-_DECODE_FLOOR = 0.015
-_DECODE = 3.0
-_MEMORY = 0.35
-_ROOM_WAIT = 2.0
+_DECODE = 1.6
+_LEAST_DECODE = 0.025
+_MEMORY = 1.0
 _ADAPTER_LOAD_WORK = 0.1
-_HOT_DISCOUNT = 0.93
-_HOT_REQUESTS = 2
-_HOT_SHARE = 0.4
-_BURST_REQUESTS = 3
+
+_HOT_REQUESTS = 1.5
+_HOT_SHARE = 0.6
+_HOT_COPY = 0.02  # The part of a hot prefix's prefill that is charged to the one request that copies it.
+_BURST_REQUESTS = (3, 8)
 _BURST_WORK = 0.05
-_UNHELD_WORK = 0.16
-_LEAD_STEPS = 0.5
-_FULL_RETRY_SECONDS = 0.25
 
-_NO_CLAIM = Claim()
+_BALANCE_STEPS = 3
+_UNFAIR_SHARE = (1.25, 1.55)
 
 
-class Fastest:
-    def __init__(self, typical: Typical) -> None:
-        self._typical = typical
+def terms(survey: Survey, offers: Sequence[Offer], claims: Claims, typical: Typical, now: float) -> list[Terms]:
+    pricing = _Pricing(survey, offers, typical, now)
+    return [pricing.terms(offer, claims.get(offer.target, NO_CLAIM)) for offer in offers]
 
-    def terms(self, survey: Survey, offers: Sequence[Offer], claims: Claims, now: float) -> list[Terms]:
-        typical, tokens, adapter = self._typical, survey.tokens, survey.request.adapter
-        output = min(typical.output_tokens.value, survey.request.max_tokens or typical.output_tokens.value)
-        life = typical.decode_seconds.value
-        usual_step = typical.decode_pace * step_work(0)
-        first_token = typical.prefill_seconds.value + 2.5 * usual_step
-        decode_weight = (_DECODE_FLOOR + _DECODE * first_token / (life + first_token)) * output
-        hot = self._hot_tokens(survey)
-        hot_work = prefill_work(hot, tokens)
-        least_work = min([offer.work for offer in offers])
-        longest_hit = max([offer.cached for offer in offers])
-        terms: list[Terms] = []
+
+class _Pricing:
+    """What one request's offers have in common: how loaded the fleet is, and so what each kind of delay is worth."""
+
+    def __init__(self, survey: Survey, offers: Sequence[Offer], typical: Typical, now: float) -> None:
+        self._now = now
+        self._tokens, self._adapter = survey.tokens, survey.request.adapter
+        self._output = expected_output(survey, typical)
+        self._step = typical.decode_pace * step_work(0)
+        self._first_token = typical.prefill_seconds.value + 2.5 * self._step
+        self._life = typical.decode_seconds.value
+
+        running = own = prefilling = memory = speed = 0.0
+        self._recent: dict[Target, float] = {}
         for offer in offers:
-            target, claim = offer.target, claims.get(offer.target, _NO_CLAIM)
-            pace, decode_pace = target.speeds.prefill, target.speeds.decode
-            running = target.running + _CLAIMED * claim.requests
-            step = decode_pace * step_work(target.total_context + _CLAIMED * claim.context_tokens)
-            work = offer.work
-            if hot > offer.cached and work > hot_work:
-                work -= _HOT_DISCOUNT * (work - hot_work)
+            target = offer.target
+            running += target.running
+            own += target.in_flight
+            prefilling += target.prefill_share
+            memory += min(1.0, target.memory_use)
+            speed += 1 / target.speeds.prefill
+            self._recent[target] = target.recent_choices()
+        count = len(offers)
+        self._crowd = running / count + 1
+        self._fleet_memory = (memory / count) ** 3
+        self._fair_share = (sum(self._recent.values()) + 2) / speed
+        # The busier the fleet, the more requests each second of extra work delays.
+        busy = min(1.0, prefilling / count * (running + 1) / (own + 1)) ** 2
+        self._lost_hit = _LOST_HIT * (1 + _LOST_HIT_WHEN_BUSY * busy)
+        self._stall = _STALL * (1 + _STALL_WHEN_BUSY * busy)
+        # A second of decoding matters less than a second before the first token, by as much as answers are longer.
+        decode = _LEAST_DECODE + _DECODE * self._first_token / (self._life + self._first_token)
+        self._decode = decode * (1 + _STALL_WHEN_BUSY * busy) * self._output
 
-            wait = max(target.busy_until - now, 0.0) + _CLAIMED * claim.seconds
-            if target.queue:
-                wait = max(wait, target.overdue(now))
-            memory = 0.0
-            if target.cache_tokens:
-                scale = (target.memory_scale or 1.0) / target.cache_tokens
-                used = (target.counted_tokens + _CLAIMED * claim.cache_tokens) * scale
-                needed = (tokens - offer.shared + output / 2) * scale
-                memory = _MEMORY * life * needed * min(used, 2.0) ** 3
-                if used + needed > 1 and running:
-                    wait = max(wait, _ROOM_WAIT * life * (used + needed - 1) / max(used, 0.5))
-            if target.max_running and running >= target.max_running:
-                wait = max(wait, _ROOM_WAIT * life * (running + 1 - target.max_running) / target.max_running)
-            load = 0.0
-            if adapter is not None and adapter not in target.adapters:
-                load = 0.0 if adapter in target.loaded_adapters else _ADAPTER_LOAD_WORK * pace
-                if seats := _seats_all_taken(target, adapter):
-                    wait += life * (len(target.adapters) + 1 - seats) / seats
+        self._hot = _hot_tokens(survey, own / count)
+        self._least_work = min([offer.work for offer in offers])
+        hits = [offer.cached for offer in offers]
+        self._longest_hit = max(hits)
+        self._one_holder = self._longest_hit > self._hot and hits.count(self._longest_hit) == 1
 
-            lost_hit = _LOST_HIT * max(0.0, work - least_work) * pace
-            if max(offer.cached, hot) < longest_hit:
-                lost_hit += _LOST_HIT_STEPS * usual_step
-            terms.append(
-                (
-                    wait * (1 + _CROWDED_WAIT * running + _LONG_WAIT * wait / first_token),
-                    work * pace + step * (1.2 + (tokens - max(offer.cached, hot)) / STEP_TOKENS),
-                    load,
-                    lost_hit,
-                    _STALL * running * (work * pace + load),
-                    decode_weight * (step + decode_pace * context_work(tokens) * (running + 1)),
-                    memory,
-                )
-            )
-        return terms
+    def terms(self, offer: Offer, claim: Claim) -> Terms:
+        target, tokens = offer.target, self._tokens
+        pace, decode_pace = target.speeds.prefill, target.speeds.decode
+        running = target.running + _CLAIMED * claim.requests
+        crowding = running / self._crowd
+        step = decode_pace * step_work(target.total_context + _CLAIMED * claim.context_tokens)
 
-    def delay(self, survey: Survey, offer: Offer, claims: Claims, now: float) -> float:
-        """How long the request had better stay in the router. It goes at once if this is 0 or less."""
-        target, adapter = offer.target, survey.request.adapter
-        if target.in_flight:
-            if adapter is not None and _seats_all_taken(target, adapter):
-                return _FULL_RETRY_SECONDS
-            if target.cache_tokens and target.memory_scale:
-                needed = survey.tokens - offer.shared + self._typical.output_tokens.value / 2
-                claimed = claims.get(target, _NO_CLAIM).cache_tokens
-                if (target.counted_tokens + claimed + needed) * target.memory_scale > target.cache_tokens:
-                    return _FULL_RETRY_SECONDS
-        if offer.work < _UNHELD_WORK or not self._typical.measured:
+        cached, work = offer.cached, offer.work
+        if cached < self._hot:
+            cached = self._hot
+            work -= (1 - _HOT_COPY) * max(0.0, work - prefill_work(cached, tokens))
+        lost_hit = self._lost_hit * max(0.0, work - self._least_work) * pace
+        if cached < self._longest_hit:
+            lost_hit += _LOST_HIT_STEPS * self._step
+
+        needed = target.memory_share(tokens - offer.shared + self._output / 2)
+        used = target.memory_use + target.memory_share(_CLAIMED * claim.cache_tokens) if needed else 0.0
+        wait = self._wait(target, claim, running, used, needed)
+        adapter = self._adapter
+        loaded = adapter is None or adapter in target.adapters or adapter in target.loaded_adapters
+        load = 0.0 if loaded else _ADAPTER_LOAD_WORK * pace
+        return (
+            wait * (1 + _CROWDED_WAIT * crowding + _LONG_WAIT * wait / self._first_token),
+            work * pace + step * (0.5 + (tokens - cached) / STEP_TOKENS),
+            load,
+            lost_hit,
+            self._stall * crowding * (work * pace + load),
+            self._decode * (step + decode_pace * context_work(tokens) * (running + 1)),
+            _MEMORY * self._life * needed * (min(used, 2.0) ** 3 + self._fleet_memory),
+            self._balance(offer),
+        )
+
+    def _wait(self, target: Target, claim: Claim, running: float, used: float, needed: float) -> float:
+        """For the prefills ahead, or for running requests to end and make room, whichever takes longer."""
+        wait = max(target.busy_until - self._now, 0.0) + _CLAIMED * claim.seconds
+        if target.queue:
+            wait = max(wait, target.overdue(self._now))
+        if used + needed > 1 and running:
+            wait = max(wait, self._life * (used + needed - 1) / max(used, 0.5))
+        if target.max_running and running >= target.max_running:
+            wait = max(wait, self._life * (running + 1 - target.max_running) / target.max_running)
+        if self._adapter is not None and (seats := seats_taken(target, self._adapter)):
+            wait += self._life * (len(target.adapters) + 1 - seats) / seats
+        return wait
+
+    def _balance(self, offer: Offer) -> float:
+        """A few steps' worth, so that near ties do not all fall one way and leave other pods' caches unused."""
+        share = self._recent[offer.target] * offer.target.speeds.prefill / self._fair_share
+        unfair, worst = _UNFAIR_SHARE
+        if share <= unfair or (self._one_holder and offer.cached == self._longest_hit):
             return 0.0
-        until = max(target.free_at, target.peers.free_at) - _LEAD_STEPS * target.step_seconds
-        return min(until - now - 1e-9, _FULL_RETRY_SECONDS)
-
-    def _hot_tokens(self, survey: Survey) -> int:
-        """The longest prefix of the prompt that makes up much of the load of the pods that run it."""
-        typical = self._typical
-        enough = max(_HOT_REQUESTS, _HOT_SHARE * typical.in_flight / typical.targets)
-        for blocks, node in reversed(survey.in_flight):
-            tokens, each = blocks * survey.block_size, node.chains / len(node.holders)
-            if each < enough:
-                continue
-            # A copy of a prefix that is still being computed would be ready no sooner, so a burst stays together.
-            burst = all(len(target.queue) >= requests for target, requests in node.holders.items())
-            if not burst or each >= _BURST_REQUESTS + prefill_work(0, tokens) / _BURST_WORK:
-                return tokens
-        return 0
+        return _BALANCE_STEPS * self._step * min(1.0, (share - unfair) / (worst - unfair))
 
 
-def _seats_all_taken(target: Target, adapter: str) -> int:
-    """How many adapters the target can run at once, if others take all those seats. Else 0."""
-    seats = target.engine.max_adapters if target.engine else None
-    return seats if seats and len(target.adapters) >= seats and adapter not in target.adapters else 0
+def _hot_tokens(survey: Survey, mean_in_flight: float) -> int:
+    """The longest prefix that makes up much of the load of the pods that run it, and so is worth a copy."""
+    enough = max(_HOT_REQUESTS, _HOT_SHARE * mean_in_flight)
+    for blocks, node in reversed(survey.in_flight):
+        tokens, holders = blocks * survey.block_size, node.holders
+        if node.chains < enough * len(holders):
+            continue
+        # A copy of a prefix that is still being computed would be ready no sooner, so a burst stays together.
+        burst = len(holders) == 1 and len(next(iter(holders)).queue) >= node.chains
+        fewest, most = _BURST_REQUESTS
+        if not burst or node.chains >= min(most, fewest + prefill_work(0, tokens) / _BURST_WORK):
+            return tokens
+    return 0

@@ -12,11 +12,15 @@ from dataclasses import dataclass
 from operator import attrgetter
 
 from warmpod_router.decision.offers import Offer, Survey
+from warmpod_router.decision.speeds import Typical
 from warmpod_router.decision.target import Target
 from warmpod_router.decision.ticket import Ticket
 
 _AGEING = 0.1
 """A request that is one second costlier than another is passed by it only if it came under ten seconds earlier."""
+_UNHELD_WORK = 0.16  # A shorter prefill delays others too little to be worth an idle moment of the pod.
+_LEAD_STEPS = 0.8
+_LONGEST_DELAY = 0.25
 
 
 @dataclass(slots=True)
@@ -27,6 +31,9 @@ class Claim:
     seconds: float = 0.0
     context_tokens: int = 0
     cache_tokens: int = 0
+
+
+NO_CLAIM = Claim()
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +58,36 @@ class Claims(defaultdict[Target, Claim]):
         claim.seconds += offer.work * offer.target.speeds.prefill
         claim.context_tokens += tokens
         claim.cache_tokens += tokens - offer.shared
+
+
+def expected_output(survey: Survey, typical: Typical) -> float:
+    return min(typical.output_tokens.value, survey.request.max_tokens or math.inf)
+
+
+def seats_taken(target: Target, adapter: str) -> int:
+    """How many adapters the target can run at once, if others take all those seats. Else 0."""
+    seats = target.engine.max_adapters if target.engine else None
+    return seats if seats and len(target.adapters) >= seats and adapter not in target.adapters else 0
+
+
+def delay(survey: Survey, offer: Offer, claims: Claims, typical: Typical, now: float) -> float:
+    """The seconds until the request is worth another look. It goes at once if this is 0 or less.
+
+    Nothing is held on a guess: a pod's speed must have been measured, and its memory borne out by its metrics.
+    """
+    target, adapter = offer.target, survey.request.adapter
+    if target.in_flight:
+        if adapter is not None and seats_taken(target, adapter):
+            return _LONGEST_DELAY
+        if target.memory_scale:
+            needed = survey.tokens - offer.shared + expected_output(survey, typical) / 2
+            if target.memory_use + target.memory_share(claims.get(target, NO_CLAIM).cache_tokens + needed) > 1:
+                return _LONGEST_DELAY
+    if offer.work < _UNHELD_WORK or not typical.measured:
+        return 0.0
+    until = max(target.free_at, target.peers.free_at) - _LEAD_STEPS * target.step_seconds
+    # Less than a timer can resolve is no reason to wait.
+    return 0.0 if until - now < 1e-3 else min(until - now, _LONGEST_DELAY)
 
 
 class HoldQueue:

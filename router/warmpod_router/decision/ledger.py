@@ -47,7 +47,6 @@ class Entry:
         self._unkeyed_tokens = 0 if self._scored else survey.tokens
         self._count_distinct(self._unkeyed_tokens)
 
-        typical.in_flight += 1
         typical.prompt_tokens.add(survey.tokens)
         typical.prefill_seconds.add(booking.seconds)
 
@@ -88,7 +87,6 @@ class Entry:
         if not failed:
             self._learn(now, usage)
         target.close(self._booking, now)
-        self._typical.in_flight -= 1
         memory.in_flight.remove(self._pinned, target)
         self._count_distinct(-self._unkeyed_tokens)
         if failed and self._unannounced is not None:

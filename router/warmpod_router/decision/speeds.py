@@ -104,7 +104,7 @@ class Typical:
         self.decode_seconds = Mean(3.0)
         self.prefill = FleetPace()
         self.decode = FleetPace()
-        self.in_flight = 0
+        self.placed = 0
         self.targets = 0
 
     @property

@@ -1,5 +1,6 @@
 """The load ledger of one target: one data-parallel rank of one pod."""
 
+import math
 from collections import Counter, OrderedDict
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from warmpod_router.decision.speeds import STEP_TOKENS, Speeds, Typical, prefill
 
 _STALE_METRICS_SECONDS = 10.0
 _REFRESH_SECONDS = 0.25
+_PREFILL_SHARE_SECONDS = 20.0
+_RECENT_CHOICES_EACH = 32
 _ASSUMED_ADAPTER_SEATS = 64
 _GENERATED_SHARE = 0.6  # Of a typical answer, what the average running request has produced. Long ones stay longer.
 _STEP_PREFILL_WORK = prefill_work(0, STEP_TOKENS)
@@ -72,6 +75,7 @@ class Target:
         self.block_size: int | None = None
         self.speeds = Speeds(typical)
         self.last_chosen = 0
+        """The number of the last request that was sent here."""
         self.seq_when_chosen: int | None = None
 
         self.in_flight = 0
@@ -80,6 +84,8 @@ class Target:
         self.queued_tokens = 0
         self.free_at = 0.0
         """When the queue should be prefilled."""
+        self.prefill_share = 0.0
+        """The part of its recent time that went to prefills."""
         self.context_tokens = 0
         self.distinct_tokens = 0
         """With each shared prefix counted once."""
@@ -102,7 +108,8 @@ class Target:
         self._queued_unstreamed = 0
         self._peak = 0
         self._stuck_at: int | None = None
-        self._refresh_at = 0.0
+        self._refreshed_at = -math.inf
+        self._choices = 0.0
 
     @property
     def running(self) -> int:
@@ -127,6 +134,19 @@ class Target:
         growth = self._typical.output_tokens.value * _GENERATED_SHARE + (self.block_size or 0)
         return self.distinct_tokens + self.peers.distinct_tokens + self.outside.distinct_tokens + self.running * growth
 
+    @property
+    def memory_use(self) -> float:
+        return self.memory_share(self.counted_tokens) if self.cache_tokens else 0.0
+
+    def memory_share(self, tokens: float) -> float:
+        """The part of the cache that `tokens` take. 0 if its size is not known."""
+        return tokens * (self.memory_scale or 1.0) / self.cache_tokens if self.cache_tokens else 0.0
+
+    def recent_choices(self) -> float:
+        """About how many of the last 32 requests per target were sent here."""
+        typical = self._typical
+        return self._choices * math.exp((self.last_chosen - typical.placed) / (_RECENT_CHOICES_EACH * typical.targets))
+
     def overdue(self, now: float) -> float:
         """How long the oldest queued request has waited beyond all that explains its wait."""
         return max(0.0, now - self.queue[0].due - _STEP_PREFILL_WORK * self.speeds.prefill) if self.queue else 0.0
@@ -136,8 +156,9 @@ class Target:
         if self._queued_unstreamed and self.queue[0].due <= now:
             for booking in [each for each in self.queue if not each.stream and each.due <= now]:
                 self.dequeue(booking, now)
-        if now >= self._refresh_at:
-            self._refresh_at = now + _REFRESH_SECONDS
+        if now >= self._refreshed_at + _REFRESH_SECONDS:
+            self.prefill_share *= math.exp((self._refreshed_at - now) / _PREFILL_SHARE_SECONDS)
+            self._refreshed_at = now
             self.speeds.refresh(now)
             if self.engine and now - self.engine.measured_at > _STALE_METRICS_SECONDS:
                 self.engine, self.outside, self.memory_scale, self.max_running = None, Load(), None, None
@@ -150,12 +171,16 @@ class Target:
         )
 
     def book(self, booking: Booking, now: float) -> None:
+        self._choices = self.recent_choices() + 1
+        self._typical.placed += 1
+        self.last_chosen = self._typical.placed
         self.in_flight += 1
         self.context_tokens += booking.tokens
         self._peak = max(self._peak, self.in_flight + self.peers.in_flight)
         step = self.step_seconds
         booking.seconds = booking.work * self.speeds.prefill + step * booking.new_tokens / STEP_TOKENS
         self.free_at = booking.due = max(self.busy_until, now + step) + booking.seconds
+        self.prefill_share += booking.seconds / _PREFILL_SHARE_SECONDS
         self.queue.append(booking)
         self.queued_tokens += booking.new_tokens
         self._queued_seconds += booking.seconds
