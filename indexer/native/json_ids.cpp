@@ -26,23 +26,31 @@ u64 find_commas(const char* text) {
     return commas;
 }
 
-// Turns words of 8 decimal digits into their numbers, two at a time. False if any byte is no digit.
+// Turns words of 8 decimal digits into their numbers. False if any byte is no digit.
 bool convert_digits(u64* words, size_t count) {
-    using Quads [[gnu::vector_size(16)]] = u64;
-    using Doubles [[gnu::vector_size(16)]] = u32;
-    using Halves [[gnu::vector_size(16)]] = std::uint16_t;
-    Quads refused{};
+    u64 refused = 0;
+#ifdef __SSE2__
+    __m128i highest = _mm_setzero_si128();
     words[count] = 0;
     for (size_t at = 0; at < count; at += 2) {
-        const Quads digits = load<Quads>(words + at);
-        refused |= digits | (digits + EACH_BYTE * 0x76);
-        const Halves pairs = Halves(digits) * (10 * 256 + 1) >> 8;
-        const Halves scaled = pairs * Halves{100, 1, 100, 1, 100, 1, 100, 1};
-        const Quads fours = Quads((Doubles(scaled) & 0xFFFF) + (Doubles(scaled) >> 16));
-        const Quads numbers = (fours & 0xFFFFFFFF) * 10000 + (fours >> 32);
+        const __m128i digits = load<__m128i>(words + at);
+        highest = _mm_max_epu8(highest, digits);
+        const __m128i pairs = _mm_srli_epi16(_mm_mullo_epi16(digits, _mm_set1_epi16(10 << 8 | 1)), 8);
+        const __m128i fours = _mm_madd_epi16(pairs, _mm_set1_epi32(1 << 16 | 100));
+        const __m128i numbers = _mm_add_epi64(_mm_mul_epu32(fours, _mm_set1_epi32(10000)), _mm_srli_epi64(fours, 32));
         std::memcpy(words + at, &numbers, sizeof numbers);
     }
-    return !((refused[0] | refused[1]) & EACH_BYTE * 0x80);
+    refused = _mm_movemask_epi8(_mm_adds_epu8(highest, _mm_set1_epi8(0x76)));
+#else
+    for (size_t at = 0; at < count; ++at) {
+        u64 value = words[at];
+        refused |= (value | (value + EACH_BYTE * 0x76)) & EACH_BYTE * 0x80;
+        value = (value * 10 + (value >> 8)) & 0x00FF00FF00FF00FF;
+        value = (value * 100 + (value >> 16)) & 0x0000FFFF0000FFFF;
+        words[at] = (value * 10000 + (value >> 32)) & 0xFFFFFFFF;
+    }
+#endif
+    return !refused;
 }
 
 // The quick way through the next `STRETCH` bytes, if they hold only ids of up to 8 digits, each after `Spaces` spaces
