@@ -15,7 +15,8 @@ from warmpod_worker.engine.cache import Cache
 from warmpod_worker.engine.sequence import Sequence
 from warmpod_worker.model.kv_layout import KVLayout, LayerKV
 
-_MOST_GATHERED_TOKENS = 8192
+# On a CPU the copy should still be in the processor's cache when attention reads it. A GPU wants few, large calls.
+_MOST_GATHERED_TOKENS = {"cpu": 2048, "cuda": 65536}
 
 
 class Span(NamedTuple):
@@ -63,13 +64,16 @@ class PagedStore(KVStore):
         }
         self._windows = {layer.window for layer in layout.layers}
         self._block_size = cache.block_size
+        self._scratch = torch.empty(0, dtype=layout.dtype, device=device)
         self._dtype, self._device = layout.dtype, device
 
     def begin(self, spans: list[Span]) -> None:
         slots = {span: self._slots(span) for span in spans}
         self._written = torch.cat([slots[span][span.start :] for span in spans]).to(self._device)
+        most = _MOST_GATHERED_TOKENS[self._device.type]
         self._gathers = {
-            window: [self._gather(group, slots, window) for group in _groups(spans, window)] for window in self._windows
+            window: [self._gather(group, slots, window) for group in _groups(spans, window, most)]
+            for window in self._windows
         }
 
     def attend(self, layer: LayerKV, queries: Tensor, new: Tensor | None, scale: float) -> Tensor:
@@ -77,9 +81,17 @@ class PagedStore(KVStore):
         if new is not None:
             buffer.index_copy_(0, self._written, new)
         for rows, slots, mask in self._gathers[layer.window]:
-            cached = buffer.index_select(0, slots.view(-1)).view(*slots.shape, *buffer.shape[1:]).permute(2, 0, 3, 1, 4)
+            cached = self._read(buffer, slots).permute(2, 0, 3, 1, 4)
             output[rows] = _attention(queries[rows], cached[0], cached[1], mask, scale)
         return output
+
+    def _read(self, buffer: Tensor, slots: Tensor) -> Tensor:
+        """Reuses one piece of memory, since fresh pages cost more than the copy."""
+        size = slots.numel() * buffer.stride(0)
+        if size > len(self._scratch):
+            self._scratch = self._scratch.new_empty(2 * size)
+        copy = self._scratch[:size].view(-1, *buffer.shape[1:])
+        return torch.index_select(buffer, 0, slots.view(-1), out=copy).view(*slots.shape, *buffer.shape[1:])
 
     def _slots(self, span: Span) -> Tensor:
         starts = torch.tensor([block.id * self._block_size for block in span.sequence.blocks])
@@ -130,7 +142,7 @@ class SlotStore(KVStore):
         return torch.cat(outputs, dim=1)[0]
 
 
-def _groups(spans: list[Span], window: int | None) -> Iterator[list[Span]]:
+def _groups(spans: list[Span], window: int | None, most_tokens: int) -> Iterator[list[Span]]:
     """Each prefill alone, and decodes of similar length together, longest first, so that little is padding."""
 
     def length(span: Span) -> int:
@@ -139,7 +151,7 @@ def _groups(spans: list[Span], window: int | None) -> Iterator[list[Span]]:
     yield from ([span] for span in spans if span.end - span.start > 1)
     group: list[Span] = []
     for span in sorted((span for span in spans if span.end - span.start == 1), key=length, reverse=True):
-        if group and (2 * length(span) < length(group[0]) or len(group) * length(group[0]) >= _MOST_GATHERED_TOKENS):
+        if group and (2 * length(span) < length(group[0]) or (len(group) + 1) * length(group[0]) > most_tokens):
             yield group
             group = []
         group.append(span)
