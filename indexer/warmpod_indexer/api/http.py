@@ -2,8 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -22,6 +23,8 @@ from warmpod_proto.tracing import Tracer
 
 TOKENLESS_PATHS = web.AppKey("tokenless_paths", set[str])
 """Paths that hold no data, and need no token."""
+_SHORTCUT = web.AppKey("shortcut", tuple[Middleware, Handler])
+_SCORE_PATH = "/v1/score"
 _HEALTH_PATHS = frozenset({"/healthz", "/readyz"})
 
 
@@ -64,30 +67,46 @@ def admin_app(
         return json_response(PodList(await scoring.pods()))
 
     tokenless = set(_HEALTH_PATHS)
-    app = web.Application(middlewares=[_door(settings, tokenless, metrics)], client_max_size=settings.max_body_bytes)
-    app[TOKENLESS_PATHS] = tokenless
+    door, scorer = _door(settings, tokenless, metrics), traced_score if tracer else score
+    app = web.Application(middlewares=[door], client_max_size=settings.max_body_bytes)
+    app[TOKENLESS_PATHS], app[_SHORTCUT] = tokenless, (door, scorer)
     app.router.add_get("/healthz", healthz)
     app.router.add_get("/readyz", readyz)
     app.router.add_get("/metrics", export_metrics)
-    app.router.add_post("/v1/score", traced_score if tracer else score)
+    app.router.add_post(_SCORE_PATH, scorer)
     app.router.add_get("/v1/pods", pods)
     return app
 
 
-def serve_admin(
+@asynccontextmanager
+async def serve_admin(
     app: web.Application, address: Address, flag: str, settings: SecuritySettings
-) -> AbstractAsyncContextManager[web.AppRunner]:
-    return listening(app, address, flag, tls=settings.http_tls(admit_probes=True))
+) -> AsyncIterator[None]:
+    async with listening(app, address, flag, tls=settings.http_tls(admit_probes=True)) as runner:
+        assert runner.server is not None
+        routed, (door, score) = runner.server.request_handler, app[_SHORTCUT]
+
+        def handle(request: Any) -> Awaitable[web.StreamResponse]:
+            # Finding the route and wrapping it in middleware would be a tenth of the cost of a score.
+            if request.raw_path == _SCORE_PATH and request.method == "POST" and "Expect" not in request.headers:
+                return door(request, score)
+            return routed(request)
+
+        runner.server.request_handler = handle
+        yield
 
 
 async def read_body(request: web.Request) -> bytes:
-    """Refuses a body that is too large before reading it, where its length is stated."""
-    limit = request.client_max_size
+    """Unlike aiohttp's own, it refuses a body by its stated length, and copies it once at most."""
+    limit, content, chunks, size = request.client_max_size, request.content, [], 0
     try:
-        if (request.content_length or 0) <= limit:
-            return await request.read()
-    except web.HTTPRequestEntityTooLarge:
-        pass
+        # A body that has arrived whole need not have its header parsed.
+        if content.is_eof() or (request.content_length or 0) <= limit:
+            while size <= limit and not content.at_eof():
+                chunks.append(await content.readany())
+                size += len(chunks[-1])
+            if size <= limit:
+                return b"".join(chunks)
     except web.RequestPayloadError:
         raise ApiError(400, "The body does not match its Content-Encoding or Transfer-Encoding.") from None
     raise ApiError(413, f"The body is over the limit of {limit:,} bytes.", code="body_too_large")

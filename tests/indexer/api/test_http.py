@@ -1,5 +1,6 @@
 import gzip
 import json
+import socket
 
 import pytest
 
@@ -95,6 +96,21 @@ def test_a_bad_request_is_told_why(indexer, body, status, words):
 def test_the_body_limit_holds_after_decompression(indexer):
     headers = {"Content-Encoding": "gzip"}
     assert indexer.call("POST", "/v1/score", gzip.compress(b" " * 200_000), headers)[0] == 413
+
+
+def test_a_body_may_come_in_chunks_and_a_huge_one_is_refused_unread(indexer):
+    body = json.dumps({"model": "sql", "prompt": IDS}).encode()
+    assert hits(indexer, iter([body[:30], body[30:]])) == {"a:1": 12}
+    assert indexer.call("POST", "/v1/score", iter([b" " * 60_000] * 2))[0] == 413
+    assert indexer.call("POST", "/v1/score", b"{", {"Content-Length": str(2**40)})[0] == 413
+    assert indexer.call("POST", "/v1/score", body, {"Content-Encoding": "gzip"})[0] == 400
+
+
+def test_a_client_that_waits_for_leave_to_send_gets_it(indexer):
+    host, port = indexer.http.split(":")
+    with socket.create_connection((host, int(port)), timeout=60) as connection:
+        connection.sendall(b"POST /v1/score HTTP/1.1\r\nHost: x\r\nExpect: 100-continue\r\nContent-Length: 2\r\n\r\n")
+        assert connection.recv(100).startswith(b"HTTP/1.1 100")
 
 
 def test_unknown_routes_answer_in_openai_shape(indexer):
