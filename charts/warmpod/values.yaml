@@ -149,6 +149,8 @@ networkPolicy:
   enabled: false
   # Who else may reach pods.port, as NetworkPolicy peers. Default: anyone.
   httpFrom: []
+  # Who may reach the picker's port, which takes no token. Default: anyone.
+  pickerFrom: []
 
 monitoring:
   # The first two need the Prometheus Operator's CRDs.

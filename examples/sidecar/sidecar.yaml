@@ -20,16 +20,12 @@ spec:
           command:
             - warmpod
             - sidecar
-            - --pod-id=$(POD_IP):8000
             - --engine=http://127.0.0.1:8000
             - --engine-events=tcp://127.0.0.1:5557
             - --engine-replay=tcp://127.0.0.1:5657
             - --events=tcp://0.0.0.0:5757
             - --replay=tcp://0.0.0.0:5857
             - --state-dir=/state
-          env:
-            - name: POD_IP
-              valueFrom: {fieldRef: {fieldPath: status.podIP}}
           resources:
             requests: {cpu: 100m, memory: 128Mi}
           securityContext:

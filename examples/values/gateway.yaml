@@ -10,3 +10,8 @@ picker:
 # So that the routers see each other's load.
 valkey:
   enabled: true
+networkPolicy:
+  enabled: true
+  pickerFrom:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: gateway-system}

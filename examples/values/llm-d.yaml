@@ -8,3 +8,6 @@ events:
   mode: central
 indexer:
   replicas: 1
+# So that only these pods can send events.
+networkPolicy:
+  enabled: true

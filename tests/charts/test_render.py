@@ -89,9 +89,8 @@ def test_vllm_gets_its_gpus_and_binds_one_publisher_for_each_rank(settings_of):
 
 
 @pytest.mark.parametrize("sidecar", ["true", "false"])
-@pytest.mark.parametrize("mode", [[], CENTRAL], ids=["dial", "central"])
-def test_with_ipv6_everything_listens_on_it(settings_of, mode, sidecar):
-    objects = render("ipv6=true", "picker.enabled=true", f"serving.sidecar.enabled={sidecar}", *mode, examples=["demo"])
+def test_with_ipv6_everything_listens_on_it(settings_of, sidecar):
+    objects = render("ipv6=true", "picker.enabled=true", f"serving.sidecar.enabled={sidecar}", examples=["demo"])
     found = settings_of(objects, ip="fd00::5")
     router, indexer, worker = found["router"], found["indexer"], found["worker"]
     listeners = (router.listen, router.admin, router.ext_proc, indexer.http, indexer.grpc, worker.listen)
@@ -140,6 +139,15 @@ def test_rights_and_policy_go_to_the_pods_namespace():
     assert anyone == {"ports": [{"port": 30000}]}
 
 
+def test_ports_without_a_token_are_open_to_their_own_peers_only():
+    picker, _ = render(examples=("gateway",))["NetworkPolicy", "warmpod-router"]["spec"]["ingress"]
+    assert picker["ports"] == [{"port": "picker"}]
+    assert picker["from"] == yaml.safe_load(EXAMPLES["gateway"].read_text())["networkPolicy"]["pickerFrom"]
+    events, _ = render("pods.ranks=2", examples=("llm-d",))["NetworkPolicy", "warmpod-indexer"]["spec"]["ingress"]
+    assert events["ports"] == [{"port": 5557, "endPort": 5558}]
+    assert [peer["podSelector"] for peer in events["from"]] == [{"matchLabels": {"llm-d.ai/inference-serving": "true"}}]
+
+
 def test_long_release_names_stay_apart_and_within_a_services_limit():
     first, second = (render(*CENTRAL, release="1." + "x" * 50 + last) for last in "ab")
     assert not first.keys() & second.keys()
@@ -152,6 +160,8 @@ def test_long_release_names_stay_apart_and_within_a_services_limit():
         ("events.mode=central", "indexer.replicas=1"),
         ("events.mode=central,indexer.replicas=1,indexer.enabled=false", "indexer.enabled=true"),
         ("events.mode=central,indexer.replicas=1,pods.eventsPort=5557", "pods.eventsPort"),
+        ("events.mode=central,indexer.replicas=1,ipv6=true", "ipv6 needs events.mode=dial"),
+        ("serving.enabled=true,serving.model=m,serving.sidecar.enabled=false,ipv6=true", "ipv6 needs serving.sidecar"),
         ("indexer.config.events=tcp://*:5557", "cannot be set under `config`"),
         ("config.selector=app", "cannot be set under `config`"),
         ("valkey.enabled=true,redis.url=redis://r", "not both"),

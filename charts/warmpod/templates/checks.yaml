@@ -6,6 +6,9 @@
 {{- if or (not .indexer.enabled) (gt (int .indexer.replicas) 1) -}}
 {{- fail "events.mode=central needs indexer.enabled=true and indexer.replicas=1: a Service would give each pod's events to only one of several indexers. For more replicas, use events.mode=dial" -}}
 {{- end -}}
+{{- if .ipv6 -}}
+{{- fail "ipv6 needs events.mode=dial: publishers look up a Service's name in IPv4 only" -}}
+{{- end -}}
 {{- if .pods.eventsPort -}}
 {{- fail "pods.eventsPort is where indexers dial pods, and with events.mode=central they do not. Unset one of the two" -}}
 {{- end -}}
@@ -49,6 +52,8 @@
 {{- fail "serving.engine=worker has one rank: unset pods.ranks" -}}
 {{- else if and .secrets.curveKey.name (not .serving.sidecar.enabled) -}}
 {{- fail "secrets.curveKey needs serving.sidecar.enabled: engines cannot encrypt their events" -}}
+{{- else if and .ipv6 (eq .serving.engine "vllm") (not .serving.sidecar.enabled) -}}
+{{- fail "ipv6 needs serving.sidecar.enabled: vLLM binds tcp://* in IPv4 only" -}}
 {{- else if .pods.selector.matchExpressions -}}
 {{- fail "serving pods are given the labels in pods.selector.matchLabels: unset pods.selector.matchExpressions" -}}
 {{- end -}}

@@ -57,6 +57,26 @@ spec:
         - port: http
         - port: grpc
 {{- end }}
+{{- if and .Values.picker.enabled .Values.networkPolicy.pickerFrom }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "warmpod.metadata" (list . "router") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "warmpod.selectorLabels" (list . "router") | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - port: picker
+      from:
+        {{- toYaml .Values.networkPolicy.pickerFrom | nindent 8 }}
+    - ports:
+        - port: http
+        - port: admin
+{{- end }}
 {{- if .Values.valkey.enabled }}
 ---
 apiVersion: networking.k8s.io/v1
