@@ -67,6 +67,8 @@ class EngineCalls:
             raise EngineSilent(f"no answer in {timeout:g} s") from None
         except aiohttp.ClientConnectorError as error:
             raise EngineDown(f"cannot connect: {describe(error.os_error)}") from None
+        except (aiohttp.InvalidURL, UnicodeError):
+            raise EngineDown("cannot connect: the host name is not valid") from None
         except (aiohttp.ClientError, OSError) as error:
             raise EngineError(f"the connection broke: {type(error).__name__}") from None
 

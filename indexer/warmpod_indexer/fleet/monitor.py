@@ -13,8 +13,10 @@ from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Listener, Pod
 from warmpod_indexer.fleet.reports import served_models, with_sglang_sources, with_vllm_sources
 from warmpod_indexer.fleet.settings import FleetSettings
+from warmpod_proto.logs import ThrottledLog
 
 log = logging.getLogger(__name__)
+faults = ThrottledLog(__name__, interval=60.0)
 
 _FAILURES_TO_EJECT = 2
 _MAX_REFRESHES = 2
@@ -109,6 +111,7 @@ class Monitor:
             if not self.pod.healthy:
                 self._fail(str(error), certain=True)
                 return
+            faults.warning("keeping the last known models of pod %s: %s", self.pod.id, error)
         self._failures = 0
         if not self.pod.healthy:
             self.pod.healthy, self.pod.problem = True, None

@@ -10,6 +10,7 @@ import pytest
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from tests.support.certificates import Authority
 from tests.support.processes import free_address
 from tests.support.scripted_pods import eventually
 from warmpod_indexer.fleet import fleet as fleet_module
@@ -21,6 +22,7 @@ from warmpod_indexer.pods import PodSpec
 from warmpod_proto.addresses import Address
 from warmpod_proto.errors import UsageError
 from warmpod_proto.http import listening
+from warmpod_proto.security import SecuritySettings
 
 QUICK = {"health_interval": 0.05, "models_interval": 0.05, "metrics_interval": 0.05, "health_timeout": 20}
 
@@ -181,6 +183,16 @@ async def test_an_engine_with_only_a_model_list_is_served(rig):
     await eventually(lambda: engine.calls["/v1/models"] > 6)
     assert ids(fleet.serving("base")) == [engine.id] and fleet.pods[engine.id].load == {}
     assert engine.calls["/health"] == engine.calls["/metrics"] == engine.calls["/kv_event_sources"] == 1
+
+
+async def test_a_bad_host_name_and_an_untrusted_certificate_are_named(rig, tmp_path):
+    misspelt, secure = await rig.engine(start=False), await rig.engine(start=False)
+    misspelt.spec, secure.spec = PodSpec.parse("http://a..b:80"), replace(secure.spec, scheme="https")
+    cert_file, key_file = Authority(tmp_path).issue("engine")
+    tls = SecuritySettings(tls_cert_file=cert_file, tls_key_file=key_file).http_tls()
+    async with listening(web.Application(), secure.spec.address, "--listen", tls=tls):
+        first, second = (await rig.fleet(misspelt, secure)).pods.values()
+    assert "host name is not valid" in first.problem and "certificate verify failed" in second.problem
 
 
 async def test_a_missing_engine_key_is_named(rig):
