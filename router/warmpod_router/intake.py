@@ -12,7 +12,7 @@ from warmpod_proto.errors import ApiError, model_not_found
 from warmpod_proto.logs import ThrottledLog
 from warmpod_router import bodies
 from warmpod_router.decision.request import Request
-from warmpod_router.flight import Flight
+from warmpod_router.flight import Flight, next_stage
 from warmpod_router.metrics import RouterMetrics
 from warmpod_router.routes import ROUTES, Route
 
@@ -40,7 +40,9 @@ class Intake:
         flight.model = model
         if parsed is not None:
             flight.stream, flight.is_batch = parsed.stream, len(parsed.prompts) > 1
+            await next_stage()
             flight.prompt = await self._tokenize(flight, parsed)
+            await next_stage()
         request = await self.describe(model, flight.prompt)
         if parsed is not None:
             request.stream, request.max_tokens = parsed.stream, parsed.max_tokens

@@ -26,7 +26,7 @@ async def test_bodies_and_headers_pass_unchanged():
         assert (seen.body, seen.path) == (body, f"{CHAT}?api-version=1%202")
         assert {name: seen.headers[name] for name in headers} == headers
         assert "X-Hop" not in seen.headers
-        assert "Accept-Encoding" not in seen.headers
+        assert seen.headers.getall("Accept-Encoding") == ["identity"]
         assert await response.read() == ANSWER
         assert response.headers["x-warmpod-pod"] == seen.pod
         assert response.headers["x-warmpod-cached-tokens"] == "0"

@@ -12,7 +12,7 @@ from warmpod_proto.errors import ApiError
 from warmpod_proto.http import error_response, json_response
 from warmpod_router.bodies import body_too_large
 from warmpod_router.failures import Failure, stalled_client
-from warmpod_router.flight import RANK_HEADER, Flight
+from warmpod_router.flight import RANK_HEADER, Flight, next_stage
 from warmpod_router.picker import Picker
 from warmpod_router.proxy import headers
 from warmpod_router.proxy.models import describe_model, list_models
@@ -70,6 +70,7 @@ class Proxy:
         answer: web.StreamResponse
         try:
             await self._place(request, flight)
+            await next_stage()
             opening = await self._ask(request, flight)
             flight.body = b""  # A stream can outlast its use by minutes.
             try:

@@ -16,12 +16,14 @@ _ONE_HOP = frozenset(
         "upgrade",
     }
 )
-# The body goes on decompressed, and the answer must come uncompressed for its usage to be read.
-_NOT_TO_POD = _ONE_HOP | {"host", "expect", "content-encoding", "accept-encoding"}
+# The body goes on decompressed.
+_NOT_TO_POD = _ONE_HOP | {"host", "expect", "content-encoding"}
 
 
 def for_pod(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    return _without(headers, _NOT_TO_POD)
+    kept = _without(headers, _NOT_TO_POD)
+    kept["Accept-Encoding"] = "identity"  # Or the answer's usage could not be read.
+    return kept
 
 
 def for_client(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:

@@ -51,7 +51,7 @@ class Relay:
         pod, response = flight.placed.pod, None
         try:
             with self._watchdog.watch(self._timeouts.first_byte if flight.stream else math.inf, pod) as watch:
-                response = await self._upstream.post(pod.spec.url + target, sent, flight.body)
+                response = await self._upstream.post(f"{pod.spec.scheme}://{pod.id}{target}", sent, flight.body)
                 return await self._open(response, watch)
         except BaseException as error:
             if response is not None:

@@ -8,6 +8,7 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
+_JSON = "application/json"
 # Engines run on uvicorn, which closes an idle connection after 5 s. Closing it first avoids a race with that.
 _KEEP_IDLE_SECONDS = 4.0
 # What is read ahead of a slow client, before the pod is made to wait.
@@ -24,7 +25,6 @@ class Upstream:
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_IDLE_SECONDS, socket_factory=_socket),
             timeout=aiohttp.ClientTimeout(total=None, connect=connect_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),
-            skip_auto_headers=("Accept", "Accept-Encoding", "User-Agent", "Content-Type"),
             auto_decompress=False,
             read_bufsize=_READ_AHEAD_BYTES,
         )
@@ -39,9 +39,10 @@ class Upstream:
 
 
 def _payload(body: bytes) -> aiohttp.Payload:
+    """A large one is written in slices. Its type counts only if the client gave none."""
     if len(body) <= aiohttp.payload.TOO_LARGE_BYTES_BODY:
-        return aiohttp.BytesPayload(body)
-    return aiohttp.BytesIOPayload(io.BytesIO(body))
+        return aiohttp.BytesPayload(body, content_type=_JSON)
+    return aiohttp.BytesIOPayload(io.BytesIO(body), content_type=_JSON)
 
 
 def _socket(address: tuple[Any, ...]) -> socket.socket:
