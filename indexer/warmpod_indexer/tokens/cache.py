@@ -39,7 +39,7 @@ class TokenCache:
         texts = list(tokenizer.boundaries.split(text, self._piece_characters))
         # Salts keep tenants from timing each other's prompts. Python's hash is keyed afresh in each process.
         seed = hash((tokenizer.serial, f"salt:{salt or ''}")) % 2**64
-        keys = [xxh3_128_digest(piece.encode(errors="surrogatepass"), seed) for piece in texts]
+        keys = [xxh3_128_digest(_bytes_of(piece), seed) for piece in texts]
         with self._lock:
             found = list(map(self._pieces.get, keys))
         new = sum(len(piece) for piece, ids in zip(texts, found, strict=True) if ids is None)
@@ -66,3 +66,8 @@ class TokenCache:
                     self.size += len(tokens) + _ENTRY_BYTES
             while self.size > self._budget:
                 self.size -= len(self._pieces.popitem(last=False)[1]) + _ENTRY_BYTES
+
+
+def _bytes_of(text: str) -> bytes:
+    """In the encoding nearest to how Python holds it. UTF-16 starts with a mark that no ASCII text has."""
+    return text.encode() if text.isascii() else text.encode("utf-16", "surrogatepass")
