@@ -108,6 +108,8 @@ async def _serve_until_signalled(
             serving = True
             # A full collection over everything that start-up imported would stall requests for up to 60 ms.
             gc.freeze()
+            # Requests leave no cycles, and at the usual 700 the collector keeps scanning those in flight.
+            gc.set_threshold(20_000)
             await stop.wait()
     except asyncio.CancelledError:
         if not stop.is_set():
