@@ -9,12 +9,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from aiohttp import web
 from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
-from warmpod_indexer.indexer import Indexer
 
 from warmpod_indexer.api.grpc import serve_grpc
 from warmpod_indexer.api.http import admin_app, read_body, serve_admin
 from warmpod_indexer.api.scoring import Scoring
 from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.remote import RemoteScorer
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.tokens.tokenizers import Tokenizers
@@ -39,6 +39,7 @@ from warmpod_router.watchdog import Watchdog
 log = logging.getLogger(__name__)
 
 _DRAIN_POLL_SECONDS = 0.05
+_LAST_REPLIES_SECONDS = 1.0
 
 
 @asynccontextmanager
@@ -173,6 +174,9 @@ class _Router:
                 group.create_task(self._gateway_server.stop(seconds))
             while picker.in_flight and time.monotonic() < deadline:  # noqa: ASYNC110
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
+            if self._gateway_server is not None:
+                # What is left, such as a watch on our health, would never end by itself.
+                await self._gateway_server.stop(_LAST_REPLIES_SECONDS)
         if picker.in_flight:
             log.warning("ending %d requests that outlasted --drain-timeout", picker.in_flight)
 

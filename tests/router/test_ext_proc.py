@@ -14,6 +14,8 @@ from warmpod_indexer.pods import PodSpec
 from warmpod_proto.addresses import Address
 from warmpod_proto.stubs import ext_proc_pb2 as pb
 from warmpod_proto.stubs.ext_proc_pb2_grpc import ExternalProcessorStub
+from warmpod_router.server import serve
+from warmpod_router.settings import RouterSettings
 
 DESTINATION = "x-gateway-destination-endpoint"
 BODY = json.dumps(chat()).encode()
@@ -211,3 +213,26 @@ async def test_health_is_served_under_the_names_that_gateways_ask_for():
         for name in ("", "liveness", "readiness", "envoy.service.ext_proc.v3.ExternalProcessor"):
             reply = await health.Check(health_pb2.HealthCheckRequest(service=name))
             assert reply.status == reply.SERVING
+
+
+async def test_a_drain_waits_for_streams_but_not_for_a_health_watch():
+    address, stop = Address.parse(free_address()), asyncio.Event()
+    ports = {"listen": Address.parse(free_address()), "admin": Address.parse(free_address()), "ext_proc": address}
+
+    async def run(settings):
+        async with serve(settings):
+            await stop.wait()
+
+    async with scripted_pods({}) as ((pod,), _, _), grpc.aio.insecure_channel(str(address)) as channel:
+        running = asyncio.create_task(run(RouterSettings(pod=(PodSpec.parse(pod.spec),), drain_timeout=600, **ports)))
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest(), wait_for_ready=True)
+        while (await watch.read()).status != health_pb2.HealthCheckResponse.SERVING:
+            pass
+        exchange = Exchange(channel)
+        await exchange.request()
+        stop.set()
+        assert (await watch.read()).status == health_pb2.HealthCheckResponse.NOT_SERVING
+        await exchange.start_answer()
+        assert not running.done()
+        await exchange.relay(DONE, end=True)
+        await running
