@@ -70,7 +70,11 @@ class Link:
 
     @property
     def caught_up(self) -> bool:
-        return not self.stream.mirror.hidden and (self._connected or not self._dialled)
+        return self._reachable and not self.stream.mirror.hidden
+
+    @property
+    def _reachable(self) -> bool:
+        return self._connected or not self._dialled
 
     def dial(self, events: Endpoint, refuse: Callable[[Refusal], None]) -> None:
         self.inlet, self._dialled = Inlet(self._fetches.sockets, events, self, refuse, binds=False), True
@@ -171,7 +175,7 @@ class Link:
         if silent_checks < _SILENT_CHECKS:
             self._watch(fetch, silent_checks)
             return
-        if fetch.start is not None:
+        if fetch.start is not None and self._reachable:  # A pod that is down altogether is not news.
             log.warning("%s gets no answer from its replay socket, %s", self.stream, self._replay)
         self.stream.on_end(time.monotonic(), complete=False)
         self.follow_up()
