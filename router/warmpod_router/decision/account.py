@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from warmpod_router.decision.prefix_tree import Keys
 
 _SLOT_BITS = 22
-_SAMPLE_TOKENS = 128
+_SAMPLE_TOKENS = 256
 
 
 @dataclass(slots=True)
@@ -33,9 +33,9 @@ class TokenAccount:
 
 
 class SeenPrefixes:
-    """A filter of 16 MiB that remembers roughly the last 500 million distinct prompt tokens.
+    """A filter of 16 MiB that remembers roughly the last billion distinct prompt tokens.
 
-    It keeps a fingerprint of one block in every 128 tokens, and of each prompt's last block. A newer one may
+    It keeps a fingerprint of one block in every 256 tokens, and of each prompt's last block. A newer one may
     overwrite an older, so it errs towards "never seen".
     """
 

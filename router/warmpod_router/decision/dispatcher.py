@@ -107,7 +107,7 @@ class Dispatcher:
         holds = self._policy.rule is None and self._settings.max_held > 0 and not request.retry
         cheapest = min([offer.work * offer.target.speeds.prefill for offer in offers]) if holds else -math.inf
         place = self._held.place_for(cheapest, now)
-        claims = self._held.claims_before(place)
+        claims = self._held.claims_before(place, now)
         ranked = self._rank(survey, offers, claims, now)
         delay = self._delay(survey, ranked[0], claims, now) if holds else 0
         if delay <= 0:
@@ -124,7 +124,7 @@ class Dispatcher:
         """The tickets that are held no longer. One that is not placed has lost all its pods."""
         self._wake_at, self._released_at = math.inf, now
         self._memory.expire(now)
-        released, claims, spare, soonest = [], Claims(), _REPRICED_AT_ONCE, math.inf
+        released, claims, spare, soonest = [], Claims(now), _REPRICED_AT_ONCE, math.inf
         for waiter in self._held:
             survey = waiter.survey
             delay = 0 if waiter.offer.target.removed else self._delay(survey, waiter.offer, claims, now)
@@ -149,7 +149,7 @@ class Dispatcher:
         survey = Survey(request, self._pods, self._memory)
         offers = survey.offers(survey.all_targets(), now)
         cheapest = min((offer.work * offer.target.speeds.prefill for offer in offers), default=0)
-        claims = self._held.claims_before(self._held.place_for(cheapest, now))
+        claims = self._held.claims_before(self._held.place_for(cheapest, now), now)
         priced = zip(self._terms(survey, offers, claims, now), offers, strict=True)
         pods = [
             PodExplanation(

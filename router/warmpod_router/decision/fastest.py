@@ -16,19 +16,20 @@ TERMS = ("wait", "prefill", "adapter", "lost_hit", "stall", "decode", "memory", 
 
 _CLAIMED = 0.3  # How much a held request counts on the pod that it waits for. It may yet go elsewhere.
 _LONG_WAIT = 0.03
-_CROWDED_WAIT = 0.6
-_STALL = 1.4
-_STALL_WHEN_BUSY = 2.0
-_LOST_HIT = 1.7
-_LOST_HIT_WHEN_BUSY = 2.0
+_CROWDED_WAIT = 0.75
+_STALL = 1.0
+_DELAY_WHEN_BUSY = 1.5
+_LOST_HIT = 2.0
+_LOST_HIT_WHEN_BUSY = 3.0
 _LOST_HIT_STEPS = 4
-_DECODE = 1.6
-_LEAST_DECODE = 0.025
-_MEMORY = 1.0
+_DECODE = 2.0
+_LEAST_DECODE = 0.03
+_SCARCE_MEMORY = 4.0
+_MEMORY_WAIT = 0.7
 _ADAPTER_LOAD_WORK = 0.1
 
 _HOT_REQUESTS = 1.5
-_HOT_SHARE = 0.6
+_HOT_SHARE = 0.5
 _HOT_COPY = 0.02  # The part of a hot prefix's prefill that is charged to the one request that copies it.
 _BURST_REQUESTS = (3, 8)
 _BURST_WORK = 0.05
@@ -65,15 +66,17 @@ class _Pricing:
             self._recent[target] = target.recent_choices()
         count = len(offers)
         self._crowd = running / count + 1
-        self._fleet_memory = (memory / count) ** 3
+        # Where every cache is nearly full, a second copy of a prefix shuts out other requests, whose own flight to
+        # other pods makes more copies. Only a steep price keeps that from feeding on itself.
+        self._fleet_memory = _SCARCE_MEMORY * (memory / count) ** 3 / (1 - 0.97 * memory / count)
         self._fair_share = (sum(self._recent.values()) + 2) / speed
         # The busier the fleet, the more requests each second of extra work delays.
         busy = min(1.0, prefilling / count * (running + 1) / (own + 1)) ** 2
         self._lost_hit = _LOST_HIT * (1 + _LOST_HIT_WHEN_BUSY * busy)
-        self._stall = _STALL * (1 + _STALL_WHEN_BUSY * busy)
+        self._stall = _STALL * (1 + _DELAY_WHEN_BUSY * busy)
         # A second of decoding matters less than a second before the first token, by as much as answers are longer.
         decode = _LEAST_DECODE + _DECODE * self._first_token / (self._life + self._first_token)
-        self._decode = decode * (1 + _STALL_WHEN_BUSY * busy) * self._output
+        self._decode = decode * (1 + _DELAY_WHEN_BUSY * busy) * self._output
 
         self._hot = _hot_tokens(survey, own / count)
         self._least_work = min([offer.work for offer in offers])
@@ -109,7 +112,7 @@ class _Pricing:
             lost_hit,
             self._stall * crowding * (work * pace + load),
             self._decode * (step + decode_pace * context_work(tokens) * (running + 1)),
-            _MEMORY * self._life * needed * (min(used, 2.0) ** 3 + self._fleet_memory),
+            self._life * needed * (min(used, 2.0) ** 3 + self._fleet_memory),
             self._balance(offer),
         )
 
@@ -119,7 +122,7 @@ class _Pricing:
         if target.queue:
             wait = max(wait, target.overdue(self._now))
         if used + needed > 1 and running:
-            wait = max(wait, self._life * (used + needed - 1) / max(used, 0.5))
+            wait = max(wait, _MEMORY_WAIT * self._life * (used + needed - 1) / max(used, 0.5))
         if target.max_running and running >= target.max_running:
             wait = max(wait, self._life * (running + 1 - target.max_running) / target.max_running)
         if self._adapter is not None and (seats := seats_taken(target, self._adapter)):

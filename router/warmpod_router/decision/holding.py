@@ -21,6 +21,7 @@ _AGEING = 0.1
 _UNHELD_WORK = 0.16  # A shorter prefill delays others too little to be worth an idle moment of the pod.
 _LEAD_STEPS = 0.8
 _LONGEST_DELAY = 0.25
+_RESERVE_AFTER_SECONDS = 5.0
 
 
 @dataclass(slots=True)
@@ -31,6 +32,8 @@ class Claim:
     seconds: float = 0.0
     context_tokens: int = 0
     cache_tokens: int = 0
+    reserved_tokens: int = 0
+    """The part of `cache_tokens` that has waited so long that no later request may take its room."""
 
 
 NO_CLAIM = Claim()
@@ -48,8 +51,9 @@ class Waiter:
 
 
 class Claims(defaultdict[Target, Claim]):
-    def __init__(self) -> None:
+    def __init__(self, now: float) -> None:
         super().__init__(Claim)
+        self._now = now
 
     def add(self, waiter: Waiter) -> None:
         offer, tokens = waiter.offer, waiter.survey.tokens
@@ -58,6 +62,8 @@ class Claims(defaultdict[Target, Claim]):
         claim.seconds += offer.work * offer.target.speeds.prefill
         claim.context_tokens += tokens
         claim.cache_tokens += tokens - offer.shared
+        if self._now - waiter.since > _RESERVE_AFTER_SECONDS:
+            claim.reserved_tokens += tokens - offer.shared
 
 
 def expected_output(survey: Survey, typical: Typical) -> float:
@@ -76,12 +82,14 @@ def delay(survey: Survey, offer: Offer, claims: Claims, typical: Typical, now: f
     Nothing is held on a guess: a pod's speed must have been measured, and its memory borne out by its metrics.
     """
     target, adapter = offer.target, survey.request.adapter
+    if target.memory_share(survey.tokens) > 1:
+        return 0.0  # It can never fit, and the engine will say so.
     if target.in_flight:
         if adapter is not None and seats_taken(target, adapter):
             return _LONGEST_DELAY
         if target.memory_scale:
             needed = survey.tokens - offer.shared + expected_output(survey, typical) / 2
-            if target.memory_use + target.memory_share(claims.get(target, NO_CLAIM).cache_tokens + needed) > 1:
+            if target.memory_use + target.memory_share(claims.get(target, NO_CLAIM).reserved_tokens + needed) > 1:
                 return _LONGEST_DELAY
     if offer.work < _UNHELD_WORK or not typical.measured:
         return 0.0
@@ -107,8 +115,8 @@ class HoldQueue:
     def place_for(seconds: float, now: float) -> float:
         return seconds + _AGEING * now
 
-    def claims_before(self, place: float) -> Claims:
-        claims = Claims()
+    def claims_before(self, place: float, now: float) -> Claims:
+        claims = Claims(now)
         for waiter in self._line:
             if waiter.place > place:
                 break

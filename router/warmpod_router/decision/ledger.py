@@ -27,7 +27,6 @@ class Entry:
         self._keys = survey.keys
         self._scored = request.prompt is not None
         text_only = request.prompt is not None and request.prompt.estimated
-        # With no answer from the indexer, nothing says whether the pod has events.
         self._needs_estimate = text_only or offer.state is not PodState.EXACT
         self._booking = booking = Booking(
             tokens=survey.tokens,
@@ -47,9 +46,6 @@ class Entry:
         self._unkeyed_tokens = 0 if self._scored else survey.tokens
         self._count_distinct(self._unkeyed_tokens)
 
-        typical.prompt_tokens.add(survey.tokens)
-        typical.prefill_seconds.add(booking.seconds)
-
         self.check_after: float | None = None
         self._checks, self._checked_at = 0, now
         has_events = offer.score is not None and offer.score.seq is not None and not text_only
@@ -61,7 +57,7 @@ class Entry:
             self._streaming = True
             self._target.dequeue(self._booking, now, observed=True)
             self._decode_start = self._timer.first_byte(self._booking, now)
-            self._announced(now)
+            self._prefilled(now)
 
     def scored(self, scores: Sequence[PodScore], now: float) -> None:
         """The prompt is prefilled when the index lists all of it."""
@@ -71,7 +67,7 @@ class Entry:
         if cached + (target.block_size or self._memory.block_size) >= booking.tokens:
             self.check_after = None
             target.dequeue(booking, now, observed=True)
-            self._announced(now)
+            self._prefilled(now)
             if self._alone:
                 seconds = (self._checked_at + now) / 2 - booking.sent_at
                 self._timer.prefill_took(seconds, booking.work, 1.5 + booking.new_tokens / STEP_TOKENS, now)
@@ -91,22 +87,24 @@ class Entry:
         self._count_distinct(-self._unkeyed_tokens)
         if failed and self._unannounced is not None:
             memory.unannounced.remove(self._unannounced, target)
+            target.refund(self._booking)
         else:
-            self._announced(now)
+            self._prefilled(now)
         if self._needs_estimate and not failed and not target.removed:
             memory.estimate(self._keys, target)
 
-    def _announced(self, now: float) -> None:
+    def _prefilled(self, now: float) -> None:
         if self._unannounced is not None:
             self._memory.fade(self._unannounced, self._target, now)
             self._unannounced = None
+            # Only now, since a prompt that the engine refuses may be of any length.
+            self._typical.prompt_tokens.add(self._booking.tokens)
+            self._typical.prefill_seconds.add(self._booking.seconds)
 
     def _count_distinct(self, unkeyed_tokens: int) -> None:
-        target = self._target
+        target, memory = self._target, self._memory
         target.unkeyed_tokens += unkeyed_tokens
-        target.distinct_tokens = target.unkeyed_tokens + self._memory.in_flight.blocks.get(target, 0) * (
-            self._memory.block_size
-        )
+        target.distinct_tokens = target.unkeyed_tokens + memory.in_flight.blocks.get(target, 0) * memory.block_size
 
     def _learn(self, now: float, usage: Usage | None) -> None:
         booking, output = self._booking, usage.output_tokens if usage else None

@@ -12,7 +12,7 @@ from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.decision.memory import PrefixMemory
 from warmpod_router.decision.prefix_tree import Keys, Node, held_blocks
 from warmpod_router.decision.request import Request
-from warmpod_router.decision.speeds import prefill_work
+from warmpod_router.decision.speeds import STEP_TOKENS, prefill_work
 from warmpod_router.decision.target import Target
 
 SMALL_FLEET = 64
@@ -51,7 +51,8 @@ class Survey:
 
     def __init__(self, request: Request, pods: Mapping[str, Sequence[Target]], memory: PrefixMemory) -> None:
         self.request = request
-        self.tokens = len(request.prompt.tokens) if request.prompt else request.size_hint
+        # A large body that could not be read is mostly media, which takes few tokens for its bytes.
+        self.tokens = len(request.prompt.tokens) if request.prompt else min(request.size_hint, STEP_TOKENS)
         self.keys: Keys = array("Q")
         """Of the blocks that can be hit. An engine always computes the last token."""
         self.in_flight: _Path = []

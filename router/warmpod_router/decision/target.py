@@ -203,6 +203,10 @@ class Target:
             # The step that ended this prefill may also have done part of the rest.
             self.free_at = max(self.free_at, now + rest - _STEP_PREFILL_WORK * self.speeds.prefill)
 
+    def refund(self, booking: Booking) -> None:
+        """The booking's prefill never ran."""
+        self.prefill_share = max(0.0, self.prefill_share - booking.seconds / _PREFILL_SHARE_SECONDS)
+
     def close(self, booking: Booking, now: float) -> None:
         self.dequeue(booking, now)
         self.in_flight -= 1

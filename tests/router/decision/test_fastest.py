@@ -210,3 +210,59 @@ def test_an_adapter_waits_for_a_seat_without_blocking_those_that_have_one():
     seated.finish(desk.now)
     same.finish(desk.now)
     assert desk.wake() == [waiting]
+
+
+def test_a_prompt_that_can_never_fit_is_not_held_and_leaves_no_trace():
+    desk = Desk("a")
+    desk.decoding("a", 3, tokens=30_000)
+    desk.measure("a", running=3, kv_usage=0.9, cache_tokens=100_000)
+    before = desk.terms(1000)["a"]
+    ticket = desk.choose(1_000_000)
+    assert ticket.placed
+    ticket.finish(desk.now, failed=True)
+    assert desk.terms(1000)["a"] == pytest.approx(before)
+
+
+def test_a_large_body_that_cannot_be_read_does_not_close_its_pod():
+    desk = Desk("a")
+    desk.choose(1, prompt=None, size_hint=5_000_000)
+    assert desk.terms(100)["a"]["wait"] < 2
+
+
+def test_near_ties_do_not_all_fall_to_one_pod():
+    desk, everywhere = Desk("abcd"), dict.fromkeys("abcd", 2000)
+    for _ in range(20):
+        for pod, pace in zip("abcd", (1, 1.2, 1.2, 1.2), strict=True):
+            desk.serve(4000, to=pod, pace=pace, output=8)
+    pods = Counter(desk.serve(2300, everywhere, output=1).pod for _ in range(200))
+    assert 0.3 * 200 < pods["a"] < 0.42 * 200
+
+
+def test_small_requests_do_not_take_a_large_ones_room_for_ever():
+    desk = Desk("a")
+    running = desk.decoding("a", 9, tokens=10_000)
+    desk.measure("a", running=9, kv_usage=0.9, cache_tokens=100_000)
+    large = desk.choose(30_000)
+    for _ in range(60):
+        desk.now += 1
+        desk.measure("a", running=len(running), kv_usage=len(running) / 10, cache_tokens=100_000)
+        running.pop(0).finish(desk.now)
+        small = desk.choose(10_000)
+        if large in desk.wake():
+            break
+        running += [small] * small.placed
+    assert large.placed
+
+
+def test_a_prefix_is_not_copied_when_every_cache_is_nearly_full():
+    def winner(cache_tokens):
+        desk, prefix = Desk(), text(6000)
+        desk.decoding("b", 13, tokens=7000)
+        desk.decoding("a", 13, tokens=6500)
+        desk.choose(prefix + text(1200), to="a")
+        desk.target("a").free_at += 2
+        for pod in "ab":
+            desk.measure(pod, running=13, cache_tokens=cache_tokens)
+        return desk.explain(prefix + text(1200)).pods[0].pod
+
+    assert (winner(1_000_000), winner(102_000)) == ("b", "a")
