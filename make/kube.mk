@@ -31,3 +31,11 @@ $(KUBE_ENV)/.ready: make/kube.mk
 	else echo "The alert rules' tests need promtool, a part of Prometheus, on PATH." >&2; exit 1; fi
 
 TEST_NEEDS += kube-tools
+
+.PHONY: test-worker-image
+test-worker-image: dev
+	pytest tests/charts/worker_image.py
+
+.PHONY: bench-sizing
+bench-sizing: dev kube-tools
+	$(BIN)/python -m benchmarks.sizing $(ARGS)
