@@ -42,11 +42,14 @@ class Indexer:
         await self._streams.__aexit__(*failure)
 
     async def score(self, prompt: Prompt, pods: Collection[str] | None = None) -> list[PodScore]:
-        return self._index.score(prompt, pods)
+        if not (scores := self._index.score(prompt, pods)):
+            self._look_for(prompt.model)
+        return scores
 
     def llm_d_scores(self, prompt: Prompt, names: Collection[str]) -> dict[str, float]:
         """With no `names`, of every pod. llm-d may name a pod by its IP alone, and is then answered in kind."""
-        scores = self._index.llm_d_scores(prompt)
+        if not (scores := self._index.llm_d_scores(prompt)):
+            self._look_for(prompt.model)
         if not names:
             return scores
         by_host: dict[str, float] = {}
@@ -81,6 +84,11 @@ class Indexer:
 
     def ready(self) -> bool:
         return self._streams.ready()
+
+    def _look_for(self, model: str) -> None:
+        """The hits of an adapter that has just been loaded must not wait for the next poll."""
+        if not self._index.serves(model):
+            self._fleet.schedule_refresh()
 
     def _on_change(self, pod: Pod, change: Change) -> None:
         if change in (Change.ADDED, Change.SOURCES):

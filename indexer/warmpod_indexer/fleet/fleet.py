@@ -124,15 +124,20 @@ class Fleet:
         """`json` may be encoded already. Raises `EngineError` if no whole answer comes."""
         return await self._calls.call(method, pod.spec.url + path, json, timeout, headers)
 
-    async def refresh_models(self) -> None:
-        """Reads every pod's models again, as an adapter may just have been loaded. Takes about a second at most.
+    def schedule_refresh(self) -> asyncio.Task[None]:
+        """Has every pod's models read again, as an adapter may just have been loaded.
 
         Any client can cause this by naming an unknown model, so callers share a round, and rounds are spaced.
         """
         if self._coming_refresh is None:
             self._coming_refresh = self._spawn(self._refresh())
+        return self._coming_refresh
+
+    async def refresh_models(self) -> None:
+        """Schedules a refresh, and waits about a second for it at most."""
+        refresh = self.schedule_refresh()
         if self._next_refresh - time.monotonic() < _REFRESH_WAIT_SECONDS:
-            await asyncio.wait([self._coming_refresh], timeout=_REFRESH_WAIT_SECONDS)
+            await asyncio.wait([refresh], timeout=_REFRESH_WAIT_SECONDS)
 
     async def _refresh(self) -> None:
         await asyncio.sleep(self._next_refresh - time.monotonic())

@@ -55,6 +55,7 @@ class Monitor:
     def report_failure(self, down: bool) -> None:
         if down:
             self._fail("a request could not connect", certain=True)
+        self._models_due = 0.0  # The request may have named an adapter that has been unloaded.
         self._check_now.set()
 
     async def refresh_models(self) -> None:

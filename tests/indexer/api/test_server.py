@@ -25,9 +25,9 @@ from warmpod_proto.stubs.llm_d_pb2_grpc import IndexerServiceStub
 TEXT = "x" * 33
 
 
-def indexer_of(url):
+def indexer_of(url, **options):
     ports = {name: Address.parse(free_address()) for name in ("http", "grpc")}
-    return IndexerSettings(pod=(PodSpec.parse(url),), health_interval=0.1, health_timeout=30.0, **ports)
+    return IndexerSettings(pod=(PodSpec.parse(url),), health_interval=0.1, health_timeout=30.0, **ports, **options)
 
 
 async def readiness(settings):
@@ -68,6 +68,20 @@ async def test_a_pod_is_followed_from_its_url_alone(monkeypatch):
 
             await eventually(ejected_and_scoring_nothing)
             assert await is_ready(settings)
+
+
+async def test_asking_for_a_new_adapter_finds_it_before_the_next_poll():
+    async with rig(1) as scripted:
+        (pod,) = scripted.pods
+        settings = indexer_of(pod.spec, models_interval=1000.0)
+        async with serve(settings), AsyncClient(str(settings.grpc)) as client:
+
+            async def scored(model):
+                return (await client.score(model, [1, 2])).pods
+
+            await eventually(lambda: scored("demo"))
+            pod.adapters.append("new")
+            await eventually(lambda: scored("new"))
 
 
 async def test_a_dead_pod_holds_readiness_back_only_until_the_deadline(monkeypatch):

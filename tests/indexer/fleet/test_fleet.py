@@ -226,6 +226,16 @@ async def test_many_callers_share_one_refresh(rig):
         assert engine.calls["/v1/models"] == round_number + 2
 
 
+async def test_a_failed_request_reveals_an_unloaded_adapter(rig):
+    engine = await rig.engine()
+    engine.adapters.append("gone")
+    fleet = await rig.fleet(engine, models_interval=1000)
+    assert fleet.knows("gone")
+    engine.adapters.clear()
+    fleet.report_failure(engine.id)
+    await eventually(lambda: not fleet.knows("gone"))
+
+
 async def test_event_ports_come_from_the_engine_unless_they_are_given(rig):
     asked, told = await rig.engine(), await rig.engine()
     asked.overrides = told.overrides = {"/kv_event_sources": {0: {"endpoint": "tcp://*:5557"}}}
