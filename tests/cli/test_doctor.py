@@ -295,6 +295,19 @@ async def test_a_pod_behind_a_sidecar_with_encryption(start, events, replay, tmp
     assert "wrong-curve-key" in codes(await doctor(pod, wait=BRIEFLY))[0]
 
 
+async def test_a_sidecar_whose_engine_publishes_nothing(start, events):
+    url = await start(front(await start(worker()), hidden=NO_REPORT))
+    await start(sidecar(SidecarSettings(engine=url, engine_events=port(), events=events)))
+    (causes,) = codes(await doctor(f"{url},events={events}", wait=2))
+    assert "events-off" in causes
+
+
+async def test_large_blocks_that_the_engine_does_not_report(start, events):
+    url = await start(front(await start(worker(events=events, block_size=528)), hidden=("/metrics",)))
+    report = await doctor(f"{url},events={events}", wait=4)
+    assert (report.ok, report.pods[0].probes[0].predicted_tokens) == (True, 3 * 528)
+
+
 async def test_beside_a_remote_indexer(start, events, replay):
     grpc = Address.parse(free_address())
     await start(indexer(IndexerSettings(events=events, grpc=grpc, http=Address.parse(free_address()))))

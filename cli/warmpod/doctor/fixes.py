@@ -39,6 +39,10 @@ class Fixes:
         dial = "" if self.pod.events or self.central else f"Name it as --pod {self._dialled(_EVENTS_PORT)}. "
         return Cause(Code.EVENTS_OFF, f"{dial}Start it with {self._event_flags()}")
 
+    def silent_behind_sidecar(self) -> Cause:
+        fix = "If a sidecar holds that port, the engine's --kv-events-config must bind the sidecar's --engine-events."
+        return Cause(Code.EVENTS_OFF, fix)
+
     def bind_connect(self) -> Cause:
         wanted = "connect to the router, and not bind" if self.central else "bind, and not connect"
         rule = "" if self.facts.engine is Engine.WORKER else " An endpoint with `*` binds, and any other connects."

@@ -19,6 +19,8 @@ from warmpod_indexer.prompt import Prompt
 # Every vocabulary has these, and few use them for anything special.
 _IDS = range(110, 250)
 _LARGEST_USUAL_BLOCK = 128
+# Hybrid models raise their block size to many hundred tokens, and an engine may not say so. A last try covers that.
+_LAST_TRY_TOKENS = 2050
 _ANSWER_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 # A publisher drops what it sends before a subscription has reached it, so a first probe may go unheard.
@@ -67,7 +69,7 @@ class Prober:
         sent: list[Prompt] = []
         seen = None
         for share in _WAIT_SHARES:
-            sent.append(self._new_prompt(model))
+            sent.append(self._new_prompt(model, last_try=len(sent) == len(_WAIT_SHARES) - 1))
             await self._send(sent[-1], rank)
             if self.witness is None or (seen := await self._watch(self.witness, sent, adapter, share * self.wait)):
                 break
@@ -87,10 +89,11 @@ class Prober:
             pass
         raise ProbeRefused(f"{path} answered {reply.status}: {reply.body[:200].decode(errors='replace')}")
 
-    def _new_prompt(self, model: str) -> Prompt:
+    def _new_prompt(self, model: str, last_try: bool) -> Prompt:
         # The last token is always computed, and some engines hold one more block back.
         length = 2 * max(self.block_size or _LARGEST_USUAL_BLOCK, 16) + 2
         if self.pod.models and self.pod.models.max_model_len:
+            length = max(length, _LAST_TRY_TOKENS) if last_try else length
             length = max(1, min(length, self.pod.models.max_model_len - 1))
         return Prompt(model, array("Q", random.choices(_IDS, k=length)), f"doctor-{secrets.token_hex(8)}")
 

@@ -102,7 +102,7 @@ def _dialled_silence(fixes: Fixes, dialled: Endpoint, link: Link | None, caching
     if facts.events is None or given is None:
         if link is Link.CLOSED:
             return failure(evidence, fixes.events_off(), fixes.bind_connect(), fixes.wrong_port())
-        return failure(evidence, fixes.wrong_port(), *(key or caching))
+        return failure(evidence, fixes.wrong_port(), *(key or [fixes.silent_behind_sidecar(), *caching]))
     port = facts.events.address.port
     if not facts.binds or (facts.events == given and link is Link.NOT_A_PUBLISHER):
         return failure(f"{evidence} The engine connects to {facts.events}.", fixes.bind_connect(), *key)
