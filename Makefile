@@ -19,17 +19,17 @@ install: $(VENV)/.installed
 dev: $(VENV)/.dev
 
 lint: dev
-	ruff check
-	ruff format --check
-	mypy
-	lint-imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 format: dev
-	ruff check --fix
-	ruff format
+	$(BIN)/ruff check --fix
+	$(BIN)/ruff format
 
 test: system-programs dev $(TEST_NEEDS)
-	pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 docs: install
 	$(BIN)/python -m tests.cli.configuration_page
