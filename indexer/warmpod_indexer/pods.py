@@ -44,7 +44,12 @@ class PodSpec:
                 options[key] = int(value)
             else:
                 raise ValueError(f"expected events=ENDPOINT, replay=ENDPOINT or ranks=1..{MAX_RANKS}, not {part!r}")
-        return cls(Address.parse(location), scheme, **options)
+        address = Address.parse(location)
+        for key in ("events", "replay"):
+            if key in options and options[key].address.host == "*":
+                dialled = Endpoint(Address(address.host, options[key].address.port))
+                raise ValueError(f"{key}= is dialled, so it needs a host, as in {key}={dialled}")
+        return cls(address, scheme, **options)
 
     @property
     def id(self) -> str:

@@ -23,6 +23,8 @@ def test_a_base_url_from_an_openai_client_will_do(text, url):
         ("host:8000", "starts with http://"),
         ("http://host:1,event=tcp://host:2", "expected events=ENDPOINT"),
         ("http://host:1,events=host:2", "expected tcp://HOST:PORT"),
+        ("http://host:1,events=tcp://*:2", "needs a host, as in events=tcp://host:2"),
+        ("http://host:1,events=tcp://host:2,replay=tcp://*:3", "replay=tcp://host:3"),
         ("http://host:1,ranks=0", "ranks=1.."),
         ("http://host:1,ranks=2,ranks=3", "given twice"),
     ],
