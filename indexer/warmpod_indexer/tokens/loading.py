@@ -1,12 +1,13 @@
 """Gets a tokenizer from a folder or the Hub. This blocks, so servers call it in a thread. No model code is run."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 from jinja2 import TemplateError
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
 from warmpod_indexer.tokens.demo import DEMO_MODEL, demo_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
@@ -25,6 +26,8 @@ _FILES = [
     "generation_config.json",
 ]
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# In the order in which `transformers` gives ids to those that the vocabulary lacks.
+_USUAL_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 _CHATS_BUILT_IN_CODE = ("gpt_oss",)
 
 
@@ -74,23 +77,12 @@ def _folder(source: str) -> Path:
 def _load(folder: Path) -> ModelTokenizer:
     config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     model_config = _read_json(folder / "config.json")
-    special = {
-        name: text
-        for name, token in config.items()
-        if name.endswith("_token") and isinstance(text := token["content"] if isinstance(token, dict) else token, str)
-    }
+    names = (name for name in (*_USUAL_SPECIAL_TOKENS, *config) if name.endswith("_token"))
+    special = {name: text for name in names if (text := _token_text(config.get(name)))}
     description = (folder / "tokenizer.json").read_text(encoding="utf-8")
     tokenizer = Tokenizer.from_str(as_engines_load_it(description, config, model_config.get("model_type")))
     tokenizer.padding = tokenizer.truncation = None
-    # The config may list tokens that tokenizer.json lacks, and its flags win.
-    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0]))
-    tokenizer.add_tokens(
-        [
-            AddedToken(token["content"], **{key: token[key] for key in _TOKEN_FLAGS if key in token})
-            for _, token in listed
-        ]
-    )
-    compiled = tokenizer.compile()
+    compiled = _with_configured_tokens(tokenizer, config, special.values())
 
     ends = (_read_json(folder / "generation_config.json") or model_config).get("eos_token_id")
     eos_ids = [*(ends if isinstance(ends, list) else [ends]), compiled.token_to_id(special.get("eos_token", ""))]
@@ -100,6 +92,31 @@ def _load(folder: Path) -> ModelTokenizer:
         (token for token in eos_ids if isinstance(token, int) and token >= 0),
         template_is_unused=model_config.get("model_type") in _CHATS_BUILT_IN_CODE,
     )
+
+
+def _with_configured_tokens(tokenizer: Tokenizer, config: dict[str, Any], named: Iterable[str]) -> CompiledTokenizer:
+    """The config may list tokens that tokenizer.json lacks, and its flags win."""
+    listed = sorted((config.get("added_tokens_decoder") or {}).items(), key=lambda entry: int(entry[0]))
+    tokenizer.add_tokens(
+        [
+            AddedToken(token["content"], **{key: token[key] for key in _TOKEN_FLAGS if key in token})
+            for _, token in listed
+        ]
+    )
+    compiled = tokenizer.compile()
+    added = {token.content for token in compiled.added_tokens.values()}
+    more = config.get("extra_special_tokens") or config.get("additional_special_tokens") or []
+    texts = dict.fromkeys([*named, *map(_token_text, more.values() if isinstance(more, dict) else more)])
+    missing = [AddedToken(text, normalized=False, special=True) for text in texts if text and text not in added]
+    if not missing:
+        return compiled
+    tokenizer.add_tokens(missing)
+    return tokenizer.compile()
+
+
+def _token_text(token: object) -> str | None:
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else None
 
 
 def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:

@@ -78,6 +78,14 @@ def test_text_and_ids_equal_those_of_transformers(tmp_path):
     for number, config in enumerate(({}, {"legacy": True}, {"add_prefix_space": False})):
         folder = like_llama_2(tmp_path / f"llama{number}", **config)
         cases += [(folder, {"prompt": prompt}, {"prompt": prompt}) for prompt in ("a b</s>a", " a<s> b")]
+    only_in_config = {
+        "pad_token": "<pad>",
+        "eos_token": "<0x41>",
+        "bos_token": "<go>",
+        "additional_special_tokens": ["<x>"],
+    }
+    folder = like_llama_2(tmp_path / "specials", tokenizer_class="PreTrainedTokenizerFast", **only_in_config)
+    cases.append((folder, *[{"prompt": "<go>a<pad>b<0x41><x></s>"}] * 2))
 
     jobs = json.dumps([(str(folder), theirs) for folder, _, theirs in cases])
     script = Path(__file__).with_name("oracle.py")
