@@ -92,7 +92,7 @@ class Chaos:
             ("indexer and Redis killed", "kill", 2, [parts.indexer, parts.redis]),
             ("worker and sidecar killed", "kill", 2, [parts.workers[2], parts.sidecars[2]]),
         ]
-        print(f"{'Fault':28}{'down':>6}{'all exact after':>18}{'slowest request':>18}")
+        print(f"{'Fault':28}{'down':>6}{'indexer up after':>18}{'all exact after':>18}{'slowest request':>18}")
         async with asyncio.TaskGroup() as group:
             for _ in range(USERS):
                 group.create_task(self.user())
@@ -119,13 +119,15 @@ class Chaos:
         back_at = time.monotonic()
         for outage in outages:
             outage[2] = back_at
+        await self.until(lambda: self.get(f"http://{self.deployment.http}/healthz"))
+        indexer_start = time.monotonic() - back_at
         await self.until(self.all_exact)
         took = time.monotonic() - back_at  # For a killed process, this includes its start.
         if self.deployment.indexer in parts and took > EXACT_WITHIN_SECONDS:
             self.complaints.append(f"{name}: the indexer took {took:.1f} s to be exact")
         while self.sent < self.allowed:
             await asyncio.sleep(0.05)
-        print(f"{name:28}{seconds:>4} s{took:>16.1f} s{self.slowest:>16.1f} s", flush=True)
+        print(f"{name:28}{seconds:>4} s{indexer_start:>16.1f} s{took:>16.1f} s{self.slowest:>16.1f} s", flush=True)
 
     async def user(self):
         messages = []
@@ -203,6 +205,7 @@ async def main():
     parser.add_argument("--requests", type=int, default=10_000)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     with ExitStack() as stack:
         async with aiohttp.ClientSession() as session:
             chaos = Chaos(Deployment(stack), session, options.requests, options.seed)
