@@ -175,6 +175,7 @@ def test_long_release_names_stay_apart_and_within_a_services_limit():
         ("serving.enabled=true,serving.model=demo", "needs serving.engine=worker"),
         ("serving.enabled=true,serving.model=m,serving.sidecar.enabled=false,secrets.curveKey.name=c", "sidecar"),
         (r"serving.enabled=true,serving.model=m,pods.selector.matchLabels.app\.kubernetes\.io/name=x", "another label"),
+        ("serving.enabled=true,serving.model=m,pods.ranks=2", "raise serving.gpus"),
         ("router.replicass=3", "replicass"),
         ("selector=app", "selector"),
         ("pods.selector.app=vllm", "app"),
@@ -183,6 +184,13 @@ def test_long_release_names_stay_apart_and_within_a_services_limit():
 )
 def test_values_that_cannot_work_are_refused_with_the_cause(settings, message):
     assert message in refusal(settings)
+
+
+def test_engine_arguments_may_be_numbers_and_config_may_be_empty(settings_of):
+    objects = render("serving.enabled=true,serving.model=m,config=null", "serving.args={--max-model-len,1000000}")
+    (engine,) = objects["Deployment", "warmpod-serving"]["spec"]["template"]["spec"]["containers"]
+    assert engine["args"] == ["--max-model-len", "1000000"]
+    assert settings_of(objects)["router"].selector
 
 
 def test_the_schema_knows_exactly_the_documented_values():

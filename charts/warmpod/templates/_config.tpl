@@ -80,7 +80,7 @@ tls-key-file: /secrets/tls.key
 {{- define "warmpod.config" -}}
 {{- $values := (first .).Values -}}
 {{- $derived := include "warmpod.derivedConfig" . | fromYaml -}}
-{{- $given := deepCopy $values.config -}}
+{{- $given := deepCopy ($values.config | default dict) -}}
 {{- range $key, $value := (index $values (last .)).config }}{{ $_ := set $given $key $value }}{{ end -}}
 {{- range $key, $_ := $given -}}
 {{- if or (hasKey $derived $key) (has $key (list "events" "indexer")) -}}

@@ -50,6 +50,8 @@
 {{- fail "serving pods run in the release's namespace: unset pods.namespace" -}}
 {{- else if and (eq .serving.engine "worker") (gt (int .pods.ranks) 1) -}}
 {{- fail "serving.engine=worker has one rank: unset pods.ranks" -}}
+{{- else if and .serving.gpus (lt (int .serving.gpus) (int .pods.ranks)) -}}
+{{- fail "Each of pods.ranks needs a GPU of its own: raise serving.gpus" -}}
 {{- else if and .secrets.curveKey.name (not .serving.sidecar.enabled) -}}
 {{- fail "secrets.curveKey needs serving.sidecar.enabled: engines cannot encrypt their events" -}}
 {{- else if and .ipv6 (eq .serving.engine "vllm") (not .serving.sidecar.enabled) -}}

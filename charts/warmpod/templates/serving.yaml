@@ -52,7 +52,10 @@ spec:
           command:
             {{- include (printf "warmpod.%sCommand" $own.engine) . | nindent 12 }}
           {{- with $own.args }}
-          args: {{ toJson . }}
+          args:
+            {{- range . }}
+            - {{ kindIs "string" . | ternary . (toJson .) | toJson }}
+            {{- end }}
           {{- end }}
           env:
             - name: POD_IP
