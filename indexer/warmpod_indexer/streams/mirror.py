@@ -72,6 +72,8 @@ class Mirror:
         self.source_exact = True
         self.heard = False
         self.hidden = False
+        self.interrupted = False
+        """Whether a sign of a restart has been seen, which no new process start time has yet accounted for."""
         self.find_prefix: FindPrefix | None = None
         self.on_applied: Callable[[Message], None] | None = None
         self._tally = tally
@@ -91,6 +93,7 @@ class Mirror:
 
     def count(self, incident: Incident) -> None:
         self._tally.incidents[incident] += 1
+        self.interrupted |= incident in (Incident.RESTART, Incident.DISCONNECT)
         if incident in _WARNINGS:
             log.warning(_WARNINGS[incident], self)
 

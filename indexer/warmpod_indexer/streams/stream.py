@@ -74,7 +74,11 @@ class Stream:
 
     def suspect(self, now: float, started_at: float | None = None) -> None:
         """The pod failed a health check, or its process is one that started at `started_at`, on its own clock."""
-        if started_at is None or not self.mirror.first_timestamp >= started_at:
+        mirror = self.mirror
+        # Word of a quick restart can come after the new life's batches. Clocks alone do not show that it has.
+        already_seen = started_at is not None and mirror.interrupted and mirror.first_timestamp >= started_at
+        mirror.interrupted = started_at is None
+        if not already_seen:
             self._follower.suspect(now)
 
     def start_over(self, now: float) -> None:

@@ -172,6 +172,7 @@ class Streams:
             port.release(link)
         link.close()
         self._index.remove(cache.pod, cache.rank)
+        link.stream.mirror.drop()  # Or a round of checkpoints under way would save the emptied cache as exact.
         self._publishers -= 1
         del self._links[cache.pod][cache.rank]
         if not self._links[cache.pod]:

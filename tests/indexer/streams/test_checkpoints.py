@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.certificates import Authority
-from tests.support.events import ScriptedEngine, intake, tokens, until
+from tests.support.events import POD, ScriptedEngine, intake, tokens, until
 from tests.support.redis_server import RedisServer
+from warmpod_indexer.streams.checkpoints import Checkpoints
 from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
 
 KEY = "warmpod:checkpoint:v1:127.0.0.1%3A1:0"
@@ -95,6 +96,23 @@ async def test_a_partial_replica_leaves_an_exact_checkpoint_alone(server, engine
         await until(second.streams.ready)
         assert second.standing() == ("partial", 8)
     assert Snapshot.decode(server.client().get(KEY)).exact
+
+
+async def test_a_pod_that_leaves_during_a_round_does_not_come_back_exact_and_empty(server, engine, monkeypatch):
+    await leave_a_checkpoint(engine, redis=server.url)
+    save = Checkpoints._save
+
+    async def leave_first(checkpoints, stream):
+        second.streams.remove_pod(POD)
+        return await save(checkpoints, stream)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "_save", leave_first)
+        async with intake(engine.spec(), redis=server.url) as second:
+            await second.reaches("exact", 4)
+    async with intake(engine.spec(), redis=server.url) as third:
+        await third.reaches("exact", 4)
+        assert third.hit(tokens(0)) == 12
 
 
 @pytest.mark.parametrize("fault", ["pause", "kill"])

@@ -114,15 +114,19 @@ async def test_after_a_failed_health_check_blocks_stay_only_on_proof(log, state,
         assert indexer.hit(tokens(1)) == hit
 
 
-async def test_a_start_time_that_the_events_have_already_shown_costs_nothing():
+@pytest.mark.parametrize("next_start", [-1000, 1000], ids=["clock behind", "clock ahead"])
+async def test_only_a_start_time_that_the_events_have_already_shown_costs_nothing(next_start):
     async with ScriptedEngine() as engine, intake(engine.spec()) as indexer:
         await engine.subscribed()
-        started_at = time.time()
-        engine.serve(tokens(1))
+        engine.serve(tokens(0))
         await indexer.reaches("exact", 0)
+        started_at = time.time()
+        engine.forget()
+        engine.serve(tokens(1))
+        await until(lambda: indexer.hit(tokens(1)))
         indexer.streams.suspect(POD, started_at)
         assert indexer.hit(tokens(1)) == 12
-        indexer.streams.suspect(POD, time.time() + 1)
+        indexer.streams.suspect(POD, started_at + next_start)
         assert indexer.hit(tokens(1)) == 0
 
 
