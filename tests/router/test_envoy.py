@@ -90,6 +90,16 @@ def test_a_client_cannot_name_the_destination(fleet, client):
     assert usage.prompt_tokens_details.cached_tokens > 1000
 
 
+def test_a_route_may_have_a_prefix_that_the_gateway_strips(fleet):
+    with (
+        envoy(fleet.picker, prefix="/team-a/llama-3.1") as (_, url),
+        openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client,
+    ):
+        messages = [{"role": "user", "content": "Behind a prefix. " * 100}]
+        turn(client, messages)
+        assert turn(client, messages)[1] > 1000
+
+
 def leave_a_stream(fleet, client):
     with client.chat.completions.create(model="demo", messages=HELLO, max_tokens=100_000, stream=True) as chunks:
         for _ in range(20):

@@ -162,9 +162,12 @@ async def test_refusals_are_immediate_responses():
         assert await it.exchange().request(b"{") == 400
         assert await it.exchange().request(json.dumps(chat(model="none")).encode()) == 404
         assert await it.exchange().request(BODY.ljust(1001)) == 413
-        for path in ("/reset_prefix_cache", "/v1/completions/../load_lora_adapter"):
+        for path in ("/reset_prefix_cache", "/v1/completions/../load_lora_adapter", "/team/v1/load_lora_adapter"):
             assert await it.exchange().request(path=path) == 404
-        assert await it.exchange().request(None, "/metrics") == 404
+        for separator in ("#", ";", "%3F", "/..", "/"):
+            assert await it.exchange().request(path=f"/reset_prefix_cache{separator}{CHAT}") == 404
+        for path in ("/metrics", "/metrics/v1/models", "/team/metrics-x/v1/models"):
+            assert await it.exchange().request(None, path) == 404
         first, second = it.exchange(), it.exchange()
         await first.request()
         assert await second.request() == 429

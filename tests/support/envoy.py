@@ -11,8 +11,8 @@ ROOT = Path(__file__).parents[2]
 
 
 @contextmanager
-def envoy(picker, response_bodies=True):
-    """Yields the process and its URL, once a request gets through it."""
+def envoy(picker, response_bodies=True, prefix=""):
+    """Yields the process and its URL, once a request gets through it. A `prefix` is routed by, and stripped."""
     program = shutil.which("envoy", path=ROOT / ".tools/bin") or shutil.which("envoy")
     assert program, "Envoy is missing: run `make envoy`"
     port = free_port()
@@ -22,6 +22,9 @@ def envoy(picker, response_bodies=True):
     }
     if not response_bodies:
         changes["response_body_mode: FULL_DUPLEX_STREAMED"] = "response_body_mode: NONE"
+    if prefix:
+        changes["{prefix: /}"] = f"{{prefix: {prefix}/}}"
+        changes["{cluster: chosen-pod,"] = "{cluster: chosen-pod, prefix_rewrite: /,"
     configuration = (ROOT / "examples/envoy.yaml").read_text()
     for old, new in changes.items():
         assert configuration.count(old) == 1, old
@@ -30,5 +33,5 @@ def envoy(picker, response_bodies=True):
         file.write(configuration)
         file.flush()
         with Process(program, "-c", file.name, "--concurrency", 1, "--disable-hot-restart", "-l", "warn") as process:
-            url = f"http://127.0.0.1:{port}"
+            url = f"http://127.0.0.1:{port}{prefix}"
             yield process.wait_for(f"{url}/v1/models"), url

@@ -1,6 +1,7 @@
 """One gRPC stream for each request that passes the gateway."""
 
 import math
+import re
 from collections.abc import AsyncIterator, Callable, Iterable
 
 import grpc
@@ -25,6 +26,8 @@ from warmpod_router.watchdog import Stalled, Watchdog
 
 _SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _MESSAGE_OVERHEAD_BYTES = 2**20
+# Engines answer every path that starts with /metrics, so no prefix may hold that.
+_PREFIXED_PATH = re.compile(r"(?!.*/metrics)(?:/\w[\w.-]*){1,8}(/v1/[a-z_/]+)", re.ASCII)
 _SUBSET = ("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
 _SERVED = (replies.LB_NAMESPACE, "x-gateway-destination-endpoint-served")
 
@@ -196,7 +199,12 @@ async def _send(context: Context, messages: Iterable[pb.ProcessingResponse]) -> 
 
 
 def _route(method: str, path: str) -> str | None:
-    """The gateway forwards the client's own spelling of a path, so only the exact one is let through."""
+    """The gateway forwards the client's own spelling of a path, so only the exact one is let through.
+
+    But Envoy rewrites a path after its filters, so a route's prefix is still there, as in /team-a/v1/completions.
+    """
+    if prefixed := _PREFIXED_PATH.fullmatch(path):
+        path = prefixed[1]
     if method == "POST":
         return path if path in ROUTES else None
     return path if method in ("GET", "HEAD") and path in (MODELS, HEALTH) else None
