@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
+from warmpod_indexer.tokens.json_limits import leniently
 from warmpod_proto.errors import ApiError
 from warmpod_router.tenants import tenant_salt
 
@@ -20,7 +21,7 @@ def body_too_large(limit: int) -> ApiError:
 
 def edited(body: bytes, salt_key: str | None) -> tuple[bytes, str | None]:
     """A valid JSON object as it goes to the pod, and the `cache_salt` that was derived from `salt_key`."""
-    fields = _decode_fields(body)
+    fields = leniently(_decode_fields, body)
     changes = _without_report_mode(fields)
     salt = None
     if salt_key is not None:

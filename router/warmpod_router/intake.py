@@ -56,8 +56,9 @@ class Intake:
     async def describe(self, model: str | None, prompt: Prompt | None) -> Request:
         request = Request(prompt=prompt, scores=None, candidates=())
         if model is not None and (served := self._fleet.catalog().get(model)):
-            request.base_model = served.names[0]
             request.adapter = None if model in served.names else model
+            # Aliases share a cache, and state their `root`. Ollama lists unrelated models, with none.
+            request.base_model = served.names[0] if served.root or request.adapter else model
         if prompt is not None and not prompt.estimated:
             with contextlib.suppress(ScorerUnavailable):
                 request.scores = await self._scorer.score(prompt)
@@ -74,20 +75,11 @@ class Intake:
             await _edit(flight, salt_key)
             return model, None
         parsed = await self._tokenizers.parse(flight.path, flight.body)
-        parsed.model = self._sglang_adapter(parsed) or parsed.model
         if salt_key is not None or "vllm_xargs" in parsed.fields:
             if salt := await _edit(flight, salt_key):
                 parsed.salt = parsed.fields["cache_salt"] = salt
             parsed.body = flight.body
         return parsed.model, parsed
-
-    def _sglang_adapter(self, parsed: Parsed) -> str | None:
-        """SGLang lists an adapter by its name, but selects it by `lora_path`, or by the model `BASE:ADAPTER`."""
-        base, adapter = parsed.model, parsed.fields.get("lora_path")
-        if not self._fleet.knows(base):
-            base, _, adapter = base.partition(":")
-        served = self._fleet.catalog().get(adapter) if isinstance(adapter, str) else None
-        return adapter if served and base in served.names and adapter in served.adapters else None
 
     async def _await_model(self, model: str | None) -> None:
         """The router may just have started, or the adapter just have been loaded."""

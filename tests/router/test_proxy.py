@@ -32,6 +32,13 @@ async def test_bodies_and_headers_pass_unchanged():
         assert response.headers["x-warmpod-cached-tokens"] == "0"
 
 
+async def test_half_an_emoji_is_left_for_the_engine_to_judge():
+    body = json.dumps(chat("Cut short \ud83d")).encode()
+    async with rig(1) as it:
+        for path in ("/v1/chat/completions", "/v1/embeddings"):
+            assert ((await it.post(body, path)).status, it.seen[-1].body) == (200, body)
+
+
 async def test_a_stream_passes_byte_for_byte_and_as_it_comes():
     gate = asyncio.Event()
     rest = (b": ping\r\n\r\nda", "ta: é".encode()[:-1], "é".encode()[1:] + b"\n", b"\n", DONE, b"tail")
@@ -83,6 +90,10 @@ async def test_an_adapter_can_be_named_as_sglang_wants_it():
         for body in (chat(model="demo:sql"), chat(lora_path="sql")) * 2:
             assert (await it.post(body)).headers["x-warmpod-pod"] == it.pods[1].id
             assert it.seen[-1].json() == body
+        for body in (chat(model="demo:sql"), chat(lora_path="sql"), {"model": "demo:sql", "prompt": [1]}):
+            for route in ("score", "explain"):
+                answer = await (await it.session.post(f"{it.admin}/v1/{route}", json=body)).json()
+                assert [pod["pod"] for pod in answer["pods"]] == [it.pods[1].id]
         assert await it.refusal(chat(model="other:sql")) == (404, "model_not_found")
 
 
@@ -192,6 +203,14 @@ async def test_pods_without_events_still_get_affinity():
             second = await it.post(chat(opening + "And then?"))
             assert second.headers["x-warmpod-pod"] == first.headers["x-warmpod-pod"]
             assert int(second.headers["x-warmpod-cached-tokens"]) > 3000
+
+
+@pytest.mark.parametrize(("root", "shared"), [("demo", True), (None, False)])
+async def test_only_aliases_share_an_estimated_cache(root, shared):
+    async with rig([{"models": ["demo", "other"], "root": root}]) as it:
+        await it.post(chat("Hello " * 50))
+        answer = await it.post(chat("Hello " * 50, model="other"))
+        assert (answer.headers["x-warmpod-cached-tokens"] != "0") == shared
 
 
 async def test_one_id_ties_the_answer_the_pod_and_the_log(caplog):

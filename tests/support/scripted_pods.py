@@ -97,10 +97,10 @@ def stream(*steps):
 class ScriptedPod:
     """Every inference request, on whichever pod of a group, takes the next act of their common script."""
 
-    def __init__(self, script, seen, models=("demo",), adapters=(), options="", metrics=""):
+    def __init__(self, script, seen, models=("demo",), adapters=(), options="", metrics="", root="demo"):
         self.id = free_address()
         self.spec = f"http://{self.id}{options}"
-        self.models, self.adapters = list(models), list(adapters)
+        self.models, self.adapters, self.root = list(models), list(adapters), root
         self.health = answer
         self.metrics = metrics
         self._script, self._seen = script, seen
@@ -125,7 +125,7 @@ class ScriptedPod:
             return web.Response(text=self.metrics)
         if request.raw_path == "/v1/models":
             adapters = [{"id": name, "parent": self.models[0], "root": f"/adapters/{name}"} for name in self.adapters]
-            return web.json_response({"data": [{"id": name, "root": "demo"} for name in self.models] + adapters})
+            return web.json_response({"data": [{"id": name, "root": self.root} for name in self.models] + adapters})
         if request.raw_path in ("/kv_event_sources", "/server_info", "/tokenize") or request.path.endswith("/render"):
             raise web.HTTPNotFound
         seen = Seen(self.id, request.raw_path, request.headers, await request.read())

@@ -97,7 +97,8 @@ class Scoring:
             plain = _decode_plain(rest)
         except ValueError:
             return None
-        if not plain.model or not 0 < len(tokens) <= self._settings.max_prompt_tokens:
+        may_name_an_adapter = ":" in plain.model
+        if not plain.model or may_name_an_adapter or not 0 < len(tokens) <= self._settings.max_prompt_tokens:
             return None
         return Prompt(plain.model, tokens, plain.cache_salt or None), plain.pods or None
 

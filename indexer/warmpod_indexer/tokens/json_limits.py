@@ -1,9 +1,11 @@
 """Decodes JSON from strangers, within bounds on its depth and on the work that it takes."""
 
 import gc
+import re
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,6 +17,8 @@ _SLICE = 2**18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 _NESTING = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 _raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_LONE_SURROGATE = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)")
+_Value = TypeVar("_Value")
 
 
 class Decoded(NamedTuple):
@@ -47,13 +51,25 @@ def raw_fields(text: bytes, max_depth: int) -> dict[str, msgspec.Raw]:
     return fields
 
 
+def leniently(decoder: Callable[[bytes], _Value], text: bytes) -> _Value:
+    """Engines take a byte order mark, and the half of an emoji that is left when a client cuts a text short."""
+    try:
+        return decoder(text)
+    except msgspec.DecodeError:
+        # With escaped backslashes spelt otherwise, every backslash that is left starts an escape.
+        mended, halves = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(b"\\\\", b"\\u005c"))
+        if not halves and not text.startswith(BOM_UTF8):
+            raise
+    return decoder(mended.removeprefix(BOM_UTF8))
+
+
 def not_an_object() -> ApiError:
     return ApiError(400, "The body must be a JSON object.", code="invalid_json")
 
 
 def _decoded(decoder: Callable[[bytes], Any], text: bytes, max_depth: int) -> Any:
     try:
-        return decoder(text)
+        return leniently(decoder, text)
     except RecursionError:
         raise _too_deep(max_depth) from None
     except UnicodeDecodeError:

@@ -88,8 +88,10 @@ class Tokenizers:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     async def parse(self, path: str, body: bytes) -> Request:
-        """`parse_request` under the configured limits."""
-        return await self._run(len(body) <= _INLINE_BODY_BYTES, lambda: parse_request(path, body, self._settings))
+        """`parse_request` under the configured limits. Its `model` is the name that pods list."""
+        request = await self._run(len(body) <= _INLINE_BODY_BYTES, lambda: parse_request(path, body, self._settings))
+        request.model = self._sglang_adapter(request) or request.model
+        return request
 
     async def parse_model(self, body: bytes) -> str | None:
         return await self._run(len(body) <= _INLINE_BODY_BYTES, lambda: parse_model(body, self._settings))
@@ -123,6 +125,14 @@ class Tokenizers:
         limit = self._settings.max_prompt_tokens
         tokens = await self._run(_is_small(request), lambda: estimated_tokens(request, limit))
         return self._prompt(request, tokens, "estimated") if tokens else None
+
+    def _sglang_adapter(self, request: Request) -> str | None:
+        """SGLang lists an adapter by its name, but selects it by `lora_path`, or by the model `BASE:ADAPTER`."""
+        base, adapter = request.model, request.fields.get("lora_path")
+        if not self._fleet.knows(base):
+            base, _, adapter = base.partition(":")
+        served = self._fleet.catalog().get(adapter) if isinstance(adapter, str) else None
+        return adapter if served and base in served.names and adapter in served.adapters else None
 
     def _prompt(self, request: Request, tokens: TokenIds, way: str, media: tuple[MediaSpan, ...] = ()) -> Prompt:
         check_length(len(tokens), self._settings)

@@ -1,4 +1,5 @@
 import json
+from codecs import BOM_UTF8
 
 import pytest
 from hypothesis import given
@@ -62,6 +63,14 @@ def test_embeddings_in_place_of_a_prompt_pass():
 )
 def test_a_bad_body_is_refused_with_its_cause(path, body, cause):
     assert cause in refusal(parse_request, path, body).message
+
+
+@given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", '"'])), st.sampled_from([b"", BOM_UTF8]))
+def test_half_an_emoji_and_a_byte_order_mark_are_read_as_engines_read_them(pieces, mark):
+    text = "".join(pieces)
+    body = mark + json.dumps({"model": "m", "prompt": text, "messages": [text]}).encode()
+    whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    assert parse_request(COMPLETIONS, body).prompts == parse_request(CHAT, body).fields["messages"] == [whole]
 
 
 @pytest.mark.parametrize("messages", [None, [], "Hello"])
