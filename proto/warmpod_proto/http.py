@@ -53,11 +53,12 @@ def cannot_listen(address: object, flag: str, error_number: int | None, fallback
 
 @asynccontextmanager
 async def listening(
-    app: web.Application, address: Address, flag: str, *, tls: ssl.SSLContext | None = None, drain_seconds: float = 1.0
+    app: web.Application, address: Address, flag: str, *, tls: ssl.SSLContext | None = None, drain_seconds: float = 2.0
 ) -> AsyncIterator[web.AppRunner]:
     """Serves `app`. A client's disconnect cancels its handler; on exit, running handlers get `drain_seconds`."""
     logging.getLogger("aiohttp.server").addFilter(_hide_malformed_requests)
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds)
+    # aiohttp waits out its timeout twice before it cancels a handler.
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds / 2)
     await runner.setup()
     try:
         try:
