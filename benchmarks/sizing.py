@@ -22,8 +22,8 @@ from tests.support.kubernetes import Cluster
 from tests.support.processes import Process, warmpod
 
 ROUTER, ADMIN, INDEXER = "http://127.0.0.1:8080", "http://127.0.0.1:8081", "http://127.0.0.1:8090"
-IDLE_SECONDS = 15
-PROMPT_TOKENS, REQUESTS, AT_ONCE = 4096, 960, 16
+IDLE_SECONDS = 20
+PROMPT_TOKENS, REQUESTS, AT_ONCE = 4096, 600, 4
 
 
 def wait_for_fleet(process, url, pods, exact):
@@ -77,11 +77,11 @@ def measure(namespace, pods):
         with warmpod("router", *flags, "--indexer=127.0.0.1:50051", "--indexer-timeout=30") as router:
             wait_for_fleet(router, ADMIN, pods, exact=False)
             both = router, indexer
-            uvloop.run(send(4 * AT_ONCE))
+            uvloop.run(send(10 * AT_ONCE))
             spent, seconds = spend(both, lambda: time.sleep(IDLE_SECONDS))
             idle, memory = [each / seconds for each in spent], [resident_bytes(each.pid) / 2**20 for each in both]
-            spent, _ = spend(both, lambda: uvloop.run(send(REQUESTS)))
-    per_request = [1e3 * each / REQUESTS for each in spent]
+            spent, seconds = spend(both, lambda: uvloop.run(send(REQUESTS)))
+    per_request = [1e3 * (each - cores * seconds) / REQUESTS for each, cores in zip(spent, idle, strict=True)]
     pairs = ("{:.2f} / {:.2f}".format(*idle), "{:.0f} / {:.0f}".format(*memory), "{:.1f} / {:.1f}".format(*per_request))
     print(f"{pods:,} pods are measured.", file=sys.stderr)
     return f"{pods:,}", *pairs, f"{start_up:.1f}"
