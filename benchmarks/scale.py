@@ -129,6 +129,7 @@ class Served:
 
     def flood(self, seconds):
         """Publishes as fast as it can, and gives the blocks a second that this came to."""
+        self.publisher.xpub_nodrop = False
         started, first = time.monotonic(), self.fleet.turn
         while time.monotonic() - started < seconds:
             self.send(*self.fleet.next_turn())
@@ -143,7 +144,8 @@ def serve(pods, seconds):
         closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection,
     ):
         process.wait_for(f"http://127.0.0.1:{port}/healthz")
-        publisher.linger, publisher.sndhwm, publisher.rcvtimeo = 0, 5000, 60_000
+        publisher.linger, publisher.rcvtimeo, publisher.sndtimeo = 0, 60_000, 60_000
+        publisher.xpub_nodrop = True  # An indexer that falls behind shows as a lower rate, not as lost batches.
         publisher.connect(events)
         publisher.recv()  # The subscription.
         served = Served(Fleet(pods), process, publisher, connection)
