@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 
 from warmpod_indexer.pods import EngineLoad
+from warmpod_indexer.scores import PodState
 from warmpod_proto.errors import ApiError
 from warmpod_router.decision import fastest, holding
 from warmpod_router.decision.account import SeenPrefixes, TokenAccount
@@ -213,7 +214,8 @@ class Dispatcher:
         has_tokens = prompt is not None and not prompt.estimated
         if has_tokens and score and score.cached_tokens == offer.cached and not ticket.held_seconds:
             ticket.indexed_tokens = score.cached_tokens
-        target.seq_when_chosen = score.seq if score else None
+        if score and score.state is not PodState.ESTIMATED:
+            target.silence.note_sent(survey.keys, score.seq)
         if survey.request.retry:
             return
         if not has_tokens or survey.request.scores is None:

@@ -1,5 +1,6 @@
 """Keeps the books of every placed request: its load, its prefix, and what its timing teaches."""
 
+import math
 from collections.abc import Sequence
 
 from warmpod_indexer.scores import PodScore, PodState
@@ -28,6 +29,7 @@ class Entry:
         self._scored = request.prompt is not None
         text_only = request.prompt is not None and request.prompt.estimated
         self._needs_estimate = text_only or offer.state is not PodState.EXACT
+        self._indexed = offer.score.cached_tokens if offer.score else math.inf
         self._booking = booking = Booking(
             tokens=survey.tokens,
             new_tokens=survey.tokens - offer.cached,
@@ -91,7 +93,8 @@ class Entry:
         else:
             self._prefilled(now)
         if self._needs_estimate and not failed and not target.removed:
-            memory.estimate(self._keys, target)
+            reported = usage.cached_tokens if usage else None
+            memory.estimate(self._keys, target, unlisted=None if reported is None else reported > self._indexed)
 
     def _prefilled(self, now: float) -> None:
         if self._unannounced is not None:

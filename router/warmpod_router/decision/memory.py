@@ -22,7 +22,8 @@ class PrefixMemory:
         self.estimated: PrefixTree[Target] = PrefixTree()
         """A model of the caches whose events do not tell all."""
         self._fading: deque[tuple[float, Node[Target], Target]] = deque()
-        self._recent: dict[Target, OrderedDict[Node[Target], None]] = {}
+        self._recent: dict[Target, OrderedDict[Node[Target], bool]] = {}
+        """The chains in `estimated`, oldest first, and whether each is unlisted."""
 
     def fade(self, handle: Node[Target], target: Target, now: float) -> None:
         """Drops a chain from `unannounced` once its events have had time to arrive."""
@@ -33,8 +34,11 @@ class PrefixMemory:
             _, handle, target = self._fading.popleft()
             self.unannounced.remove(handle, target)
 
-    def estimate(self, keys: Keys, target: Target) -> None:
-        """Takes a prompt to be cached until newer ones have filled the target's cache."""
+    def estimate(self, keys: Keys, target: Target, unlisted: bool | None = None) -> None:
+        """Takes a prompt to be cached until newer ones have filled the target's cache.
+
+        `unlisted` tells whether the pod reported a longer hit than the index had, if it reported one.
+        """
         if not keys:
             return
         recent = self._recent.setdefault(target, OrderedDict())
@@ -42,12 +46,22 @@ class PrefixMemory:
         if handle in recent:
             self.estimated.remove(handle, target)
             recent.move_to_end(handle)
-        recent[handle] = None
+        recent[handle] = bool(unlisted)
+        earlier = handle.parent if unlisted is False else None
+        while earlier is not None:  # The index has caught up with the turns before this one too.
+            if earlier in recent:
+                recent[earlier] = False
+            earlier = earlier.parent
         cache_blocks = (target.cache_tokens or _ASSUMED_CACHE_TOKENS) // self.block_size
         most_blocks = min(cache_blocks, _MOST_ESTIMATED_BLOCKS // len(self._recent))
         most_prompts = _MOST_ESTIMATED_PROMPTS // len(self._recent)
         while len(recent) > 1 and (self.estimated.blocks[target] > most_blocks or len(recent) > most_prompts):
             self.estimated.remove(recent.popitem(last=False)[0], target)
+
+    def unlisted_blocks(self, path: list[tuple[int, Node[Target]]], target: Target) -> int:
+        """How much of a path in `estimated` lies on an unlisted prompt, which events may never confirm or refute."""
+        recent = self._recent.get(target)
+        return next((depth for depth, node in reversed(path) if recent and recent.get(node)), 0)
 
     def forget(self, target: Target) -> None:
         for handle in self._recent.pop(target, ()):

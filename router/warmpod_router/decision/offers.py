@@ -117,8 +117,12 @@ class Survey:
                 routed -= routed % unit
                 if score is None or text_only or (score.seq is None and not exact) or score.state is PodState.ESTIMATED:
                     predicted = max(indexed, routed)
-                elif target.queue or score.seq == target.seq_when_chosen:
-                    predicted = max(indexed, recent - recent % unit)
+                else:
+                    if not target.queue:
+                        # The events of older prompts have come. If the index lacks those, they were evicted.
+                        recent = min(recent, target.silence.held_blocks(keys, score.seq) * size)
+                    known = max(recent, 0 if exact else memory.unlisted_blocks(estimated, target) * size)
+                    predicted = max(indexed, known - known % unit)
             cached = max(indexed, routed)
             work = prefill_work(cached, tokens)
             if score and indexed > shared and score.tiers.get("gpu") != indexed:

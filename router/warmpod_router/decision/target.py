@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import msgspec
 
 from warmpod_indexer.pods import EngineLoad
+from warmpod_router.decision.silence import Silence
 from warmpod_router.decision.speeds import STEP_TOKENS, Speeds, Typical, prefill_work, step_work
 
 _STALE_METRICS_SECONDS = 10.0
@@ -76,7 +77,7 @@ class Target:
         self.speeds = Speeds(typical)
         self.last_chosen = 0
         """The number of the last request that was sent here."""
-        self.seq_when_chosen: int | None = None
+        self.silence = Silence()
 
         self.in_flight = 0
         """This router's requests, as are the figures that follow."""

@@ -8,6 +8,7 @@ from tests.router.decision.desk import Desk, text
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
 from warmpod_router.decision.memory import EVENT_GRACE_SECONDS
+from warmpod_router.decision.request import Usage
 
 
 def hit(desk, tokens, pod="a", **fields):
@@ -37,6 +38,14 @@ def test_the_prediction_is_the_index_alone_once_events_have_come():
     assert desk.serve(prompt, to="a", output=1).predicted_tokens == 992
     desk.seq += 1
     assert desk.choose(prompt, {"a": 160}, to="a").predicted_tokens == 160
+
+
+def test_a_prefix_that_was_announced_and_evicted_is_not_predicted():
+    desk, evicted, kept = Desk("a"), text(1001), text(1001)
+    desk.serve(evicted, output=1)
+    desk.seq += 1
+    desk.serve(kept, {"a": 992}, output=1)  # A whole hit stores nothing, so no batch follows it.
+    assert desk.choose(evicted).predicted_tokens == 0
 
 
 @pytest.mark.parametrize(
@@ -85,6 +94,19 @@ def test_estimates_steer_a_partial_pod_but_predict_nothing_and_end_when_it_is_ex
     assert (again.pod, again.predicted_tokens) == ("b", 0)
     desk.now, desk.state = desk.now + 60, PodState.EXACT
     assert hit(desk, prompt, "b") == 0
+
+
+@pytest.mark.parametrize(("listed", "expected"), [(0, 1024), (512, 0)])
+def test_a_conversation_that_a_partial_pod_holds_unknown_to_the_index_is_predicted(listed, expected):
+    desk, prompt = Desk(state=PodState.PARTIAL), text(1025)
+    desk.choose(prompt, {"b": listed}, to="b").finish(desk.now, Usage(1025, 1, 512))
+    desk.now, desk.seq = desk.now + 60, 2
+    again = desk.choose(prompt + text(40), to="b")
+    assert again.predicted_tokens == expected
+    again.finish(desk.now, failed=True)
+    desk.choose(prompt + text(40), {"b": 1024}, to="b").finish(desk.now, Usage(1065, 1, 1024))
+    desk.now, desk.seq = desk.now + 60, 3
+    assert desk.choose(prompt + text(40), to="b").predicted_tokens == 0, "once it was listed, events can refute it"
 
 
 def test_a_chain_over_text_keeps_a_conversation_on_an_exact_pod():
