@@ -84,14 +84,15 @@ def delay(survey: Survey, offer: Offer, claims: Claims, typical: Typical, now: f
     target, adapter = offer.target, survey.request.adapter
     if target.memory_share(survey.tokens) > 1:
         return 0.0  # It can never fit, and the engine will say so.
-    if target.in_flight:
-        if adapter is not None and seats_taken(target, adapter):
+    if adapter is not None and seats_taken(target, adapter):
+        return _LONGEST_DELAY
+    if offer.work < _UNHELD_WORK:
+        return 0.0
+    if target.in_flight and target.memory_scale:
+        needed = survey.tokens - offer.shared + expected_output(survey, typical) / 2
+        if target.memory_use + target.memory_share(claims.get(target, NO_CLAIM).reserved_tokens + needed) > 1:
             return _LONGEST_DELAY
-        if target.memory_scale:
-            needed = survey.tokens - offer.shared + expected_output(survey, typical) / 2
-            if target.memory_use + target.memory_share(claims.get(target, NO_CLAIM).reserved_tokens + needed) > 1:
-                return _LONGEST_DELAY
-    if offer.work < _UNHELD_WORK or not typical.measured:
+    if not typical.measured:
         return 0.0
     until = max(target.free_at, target.peers.free_at) - _LEAD_STEPS * target.step_seconds
     # Less than a timer can resolve is no reason to wait.
