@@ -362,6 +362,18 @@ def test_beside_a_running_router_with_its_config_file(tmp_path):
             assert output.endswith("1 pod, 0 failures, 1 warning\n")
 
 
+def test_a_router_that_gets_a_pods_events_only_by_replay_does_not_hide_the_wrong_port():
+    events, admin = free_endpoint(), free_address()
+    with workers(1, *INSTANT, events_to=free_endpoint()) as (astray,):
+        shared = ("--admin", admin, "--events", events, "--pod", astray.pod)
+        with warmpod("router", "--listen", free_address(), *shared) as router:
+            router.wait_for(f"http://{admin}/readyz")
+            status, output = run(*shared, "--json")
+    (pod,) = json.loads(output)["pods"]
+    assert status == 1
+    assert [cause["code"] for cause in pod["findings"][0]["causes"]] == ["wrong-port"]
+
+
 def test_it_needs_pods():
     status, output = run()
     assert (status, output.count("\n")) == (2, 1)

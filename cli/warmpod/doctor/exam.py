@@ -9,7 +9,7 @@ from warmpod.doctor.findings import Cause, Code, Finding, PodReport, Probed, fai
 from warmpod.doctor.fixes import Fixes
 from warmpod.doctor.probes import Outcome, Prober, ProbeRefused
 from warmpod.doctor.token_check import TokenCheck
-from warmpod.doctor.witnesses import EventSockets, Sighting, Subscriber, Witness
+from warmpod.doctor.witnesses import EventSockets, RunningIndexer, Sighting, Subscriber, Witness
 from warmpod_indexer.client.common import ClientError
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
@@ -98,6 +98,8 @@ class Exam:
             if self._facts.publishes is False or link not in (None, wiring.Link.SUBSCRIBED):
                 report.add(self._silence(rank, outcome))
             return
+        if sighting and await self._only_replayed(prober, pin):
+            sighting = None
         report.add(self._misfiled(sighting, rank) if sighting else self._silence(rank, outcome))
         if cached is None:
             evidence = "Its usage has no cached_tokens, so predictions cannot be checked."
@@ -106,6 +108,16 @@ class Exam:
             report.add(_mispredicted(sighting.tokens, cached))
         if sighting and rank == 0:
             report.add(await self._age(prober, outcome, pin))
+
+    async def _only_replayed(self, prober: Prober, pin: int | None) -> bool:
+        """A running indexer that hears nothing from a pod still learns of the probe from its replay socket, late."""
+        facts = self._facts
+        if not isinstance(prober.witness, RunningIndexer) or self._spec.replay is None:
+            return False
+        connects = facts.topic is not None and facts.events and not facts.binds
+        if connects and wiring.wrong_topic(self._fixes, facts.topic or "", self._served.names):
+            return True
+        return not await prober.heard_live(self._served.names[0], pin)
 
     def _silence(self, rank: int, outcome: Outcome) -> Finding | None:
         central, facts, fixes = self._central, self._facts, self._fixes

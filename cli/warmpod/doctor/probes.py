@@ -25,6 +25,8 @@ _ANSWER_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 # A publisher drops what it sends before a subscription has reached it, so a first probe may go unheard.
 _WAIT_SHARES = (0.1, 0.3, 0.6)
+# An indexer asks a silent pod's replay socket every few seconds. Live events take far less.
+_LIVE_SECONDS, _LIVE_TRIES = 0.4, 3
 
 
 class ProbeRefused(Exception):
@@ -75,6 +77,17 @@ class Prober:
                 break
         probe, sighting, shows_salt = seen or (sent[-1], None, False)
         return Outcome(probe, sighting, shows_salt, (await self._send(probe, rank)).cached_tokens)
+
+    async def heard_live(self, model: str, rank: int | None) -> bool:
+        """Tells live events from those that a running indexer has fetched by replay. Call it right after a sighting."""
+        assert self.witness is not None
+        for _ in range(_LIVE_TRIES):
+            probe = self._new_prompt(model, last_try=self.block_size is None)
+            await self._send(probe, rank)
+            if await self._watch(self.witness, [probe], False, _LIVE_SECONDS):
+                return True
+            await self._watch(self.witness, [probe], False, self.wait)  # The next try starts just after a fetch.
+        return False
 
     async def ask(self, path: str, body: dict[str, Any], rank: int | None = None) -> Usage:
         headers = None if rank is None else {"X-data-parallel-rank": str(rank)}
