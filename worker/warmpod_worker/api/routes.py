@@ -155,4 +155,4 @@ class Routes:
 
 def _as_bound(endpoint: Endpoint | None) -> str | None:
     """In vLLM's report a `*` is what tells a bound socket from one that connects."""
-    return endpoint and f"tcp://*:{endpoint.address.port}"
+    return f"tcp://*:{endpoint.address.port}" if endpoint else None
