@@ -24,6 +24,7 @@ from warmpod_router.decision.ticket import Ticket
 from warmpod_router.decision.timing import Timer
 
 _FALLBACKS = 2
+_LONGEST_HOLD_SECONDS = 60.0  # Requests that are never held could otherwise keep a pod full for ever.
 _REPRICE_SECONDS = 0.1
 _REPRICED_AT_ONCE = 4
 _PAUSE_PER_WAITER = 20e-6  # A release walks the whole line. Pausing in proportion bounds its share of the CPU.
@@ -128,11 +129,12 @@ class Dispatcher:
         released, claims, spare, soonest = [], Claims(now), _REPRICED_AT_ONCE, math.inf
         for waiter in self._held:
             survey = waiter.survey
-            delay = 0 if waiter.offer.target.removed else self._delay(survey, waiter.offer, claims, now)
+            overdue = now - waiter.since > _LONGEST_HOLD_SECONDS
+            delay = 0 if overdue or waiter.offer.target.removed else self._delay(survey, waiter.offer, claims, now)
             if delay <= 0 or (spare and now - waiter.priced_at > _REPRICE_SECONDS):
                 spare -= delay > 0
                 ranked = self._rank(survey, self._offers(survey, now, waiter.offer.target), claims, now)
-                if not ranked or (delay := self._delay(survey, ranked[0], claims, now)) <= 0:
+                if overdue or not ranked or (delay := self._delay(survey, ranked[0], claims, now)) <= 0:
                     self._held.remove(waiter.ticket, now)
                     released.append(waiter.ticket)
                     if ranked:

@@ -266,3 +266,14 @@ def test_a_prefix_is_not_copied_when_every_cache_is_nearly_full():
         return desk.explain(prefix + text(1200)).pods[0].pod
 
     assert (winner(1_000_000), winner(102_000)) == ("b", "a")
+
+
+def test_no_request_is_held_for_over_a_minute():
+    desk = Desk("a")
+    desk.measure("a", max_adapters=1)
+    desk.decoding("a", 1, adapter="x")
+    ticket = desk.choose(100, adapter="y")
+    while not desk.wake():
+        desk.measure("a", running=1, max_adapters=1)
+    assert ticket.placed
+    assert 60 < ticket.held_seconds < 61
