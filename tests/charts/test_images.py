@@ -2,21 +2,15 @@
 
 import contextlib
 import json
-import urllib.request
 import uuid
 
 import pytest
 
 from tests.charts.dockerfile import Image, stages
 from tests.charts.node import Node, new_ip
+from tests.support.calls import call
 from tests.support.kubernetes import run_tool
 from tests.support.processes import Process, wait_until
-
-
-def call(url, body=None):
-    request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=60) as response:
-        return json.load(response), response.headers["x-warmpod-pod"]
 
 
 @pytest.mark.timeout(900)
@@ -37,11 +31,12 @@ def test_the_compose_example_routes_by_prefix_on_what_the_dockerfile_builds(tmp_
         router.wait_for(f"http://{ip}:8081/readyz")
 
         def exact():
-            return {pod["pod"] for pod in call(f"http://{ip}:8081/v1/pods")[0]["pods"] if pod["state"] == "exact"}
+            return {pod["pod"] for pod in call(f"http://{ip}:8081/v1/pods").body["pods"] if pod["state"] == "exact"}
 
         wait_until(lambda: exact() == {f"{worker}:8000" for worker in workers}, "every worker")
         request = {"model": "demo", "prompt": uuid.uuid4().hex * 32 + "!", "max_tokens": 1}
-        (_, first), (answer, second) = (call(f"http://{ip}:8080/v1/completions", request) for _ in range(2))
+        cold, (answer, headers) = (call(f"http://{ip}:8080/v1/completions", request) for _ in range(2))
+        first, second = cold.headers["x-warmpod-pod"], headers["x-warmpod-pod"]
         assert (second, answer["usage"]["prompt_tokens_details"]["cached_tokens"]) == (first, 1024)
 
         node.publish("worker", workers[:1])

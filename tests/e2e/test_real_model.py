@@ -1,11 +1,9 @@
 """An unmodified `openai` client chats with two SmolLM2 workers through the router."""
 
-import json
-import urllib.request
-
 import openai
 import pytest
 
+from tests.support.calls import call
 from tests.support.fleet import pod_flags, workers
 from tests.support.models import SMOLLM2
 from tests.support.processes import free_address, wait_until, warmpod
@@ -14,9 +12,7 @@ pytestmark = pytest.mark.timeout(600)
 
 
 def best_score(admin, messages):
-    body = json.dumps({"model": SMOLLM2, "messages": messages}).encode()
-    with urllib.request.urlopen(f"http://{admin}/v1/score", body, timeout=60) as response:
-        return json.load(response)["pods"][0]["cached_tokens"]
+    return call(f"http://{admin}/v1/score", {"model": SMOLLM2, "messages": messages}).body["pods"][0]["cached_tokens"]
 
 
 def test_each_conversation_stays_with_its_cache_and_gets_the_models_answers():

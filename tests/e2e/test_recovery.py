@@ -1,12 +1,11 @@
 """A router restarts before a warm fleet that has no sidecar, no replay and no Redis."""
 
-import json
 import random
-import urllib.request
 from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from tests.support.calls import call
 from tests.support.fleet import INSTANT, pod_flags, workers
 from tests.support.processes import free_address, wait_until, warmpod
 
@@ -29,22 +28,16 @@ def router(fleet, remote):
         yield listen, admin
 
 
-def post(url, body):
-    request = urllib.request.Request(url, json.dumps(body).encode(), {"Content-Type": "application/json"})
-    with urllib.request.urlopen(request, timeout=60) as response:
-        return response.headers, json.load(response)
-
-
 def take_turn(listen, admin, messages, rng):
     """The hit that the index alone gives for the pod that got the turn, and the hit that this pod reported."""
     messages.append({"role": "user", "content": " ".join(rng.choices(WORDS, k=rng.randrange(3, 30)))})
     body = {"model": "demo", "messages": messages, "max_tokens": 2}
 
     def scores():
-        return {score["pod"]: score for score in post(f"http://{admin}/v1/score", body)[1]["pods"]}
+        return {score["pod"]: score for score in call(f"http://{admin}/v1/score", body).body["pods"]}
 
     before = scores()
-    headers, answer = post(f"http://{listen}/v1/chat/completions", body)
+    answer, headers = call(f"http://{listen}/v1/chat/completions", body)
     pod = headers["x-warmpod-pod"]
     wait_until(lambda: scores()[pod]["seq"] != before[pod]["seq"], "the turn's events")
     messages.append({"role": "assistant", "content": answer["choices"][0]["message"]["content"]})

@@ -1,8 +1,6 @@
 """An unmodified `openai` client, a router, an indexer and four workers, over real sockets."""
 
 import itertools
-import json
-import urllib.request
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,6 +9,7 @@ from typing import NamedTuple
 import openai
 import pytest
 
+from tests.support.calls import call
 from tests.support.fleet import pod_flags, workers
 from tests.support.processes import free_address, wait_until, warmpod
 
@@ -41,11 +40,8 @@ class System:
         self._admin = admin
 
     def scores(self, model="demo", **body):
-        request = urllib.request.Request(
-            f"http://{self._admin}/v1/score", json.dumps({"model": model, **body}).encode()
-        )
-        with urllib.request.urlopen(request, timeout=30) as response:
-            return {score["pod"]: score["cached_tokens"] for score in json.load(response)["pods"]}
+        scores = call(f"http://{self._admin}/v1/score", {"model": model, **body}).body["pods"]
+        return {score["pod"]: score["cached_tokens"] for score in scores}
 
     def best_score(self, model="demo", **body):
         return max(self.scores(model, **body).values())

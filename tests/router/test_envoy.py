@@ -1,12 +1,11 @@
 """Real Envoy with the example configuration, the picker, and real workers."""
 
-import json
-import urllib.request
 from types import SimpleNamespace
 
 import openai
 import pytest
 
+from tests.support.calls import call, metric_sum
 from tests.support.envoy import envoy
 from tests.support.fleet import pod_flags, workers
 from tests.support.processes import free_address, wait_until, warmpod
@@ -37,9 +36,7 @@ def client(fleet):
 
 
 def metric(fleet, name):
-    with urllib.request.urlopen(f"http://{fleet.admin}/metrics") as response:
-        lines = response.read().decode().splitlines()
-    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(f"warmpod_router_{name}"))
+    return metric_sum(f"http://{fleet.admin}", f"warmpod_router_{name}")
 
 
 def turn(client, messages, **options):
@@ -68,9 +65,8 @@ def test_chats_reach_the_pod_that_holds_their_prefix(fleet, client, size):
 
 
 def best_hit(fleet, messages):
-    body = json.dumps({"model": "demo", "messages": messages}).encode()
-    with urllib.request.urlopen(f"http://{fleet.admin}/v1/score", body) as response:
-        return json.load(response)["pods"][0]["cached_tokens"]
+    scores = call(f"http://{fleet.admin}/v1/score", {"model": "demo", "messages": messages}).body
+    return scores["pods"][0]["cached_tokens"]
 
 
 def test_whole_answers_models_and_refusals_pass(client):

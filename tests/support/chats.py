@@ -7,7 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.support.models import SMOLLM2
+
 _FOLDER = Path(__file__).parents[1] / "indexer/tokens"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(_FOLDER.glob("templates/*.jinja"))}
 RENDERED_BY_VLLM = _FOLDER / "rendered_by_vllm.json.gz"
@@ -16,7 +17,7 @@ RENDERED_BY_VLLM = _FOLDER / "rendered_by_vllm.json.gz"
 
 @cache
 def smol_folder():
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json"], ignore_patterns=["*/*"]))
+    return Path(snapshot_download(SMOLLM2, allow_patterns=["*.json"], ignore_patterns=["*/*"]))
 
 
 def model_folder(folder, template=None, **config):

@@ -1,9 +1,8 @@
 """Timed workers as real processes."""
 
-import json
-import urllib.request
 from contextlib import ExitStack, contextmanager
 
+from tests.support.calls import call, metric_sum
 from tests.support.processes import free_address, free_endpoint, warmpod
 
 INSTANT = ("--step-ms", 0, "--decode-context-ns", 0, "--prefill-token-us", 0, "--prefill-context-ns", 0)
@@ -47,13 +46,7 @@ class Worker:
         return self.wait()
 
     def post(self, path, body):
-        """The JSON answer, or the text of one that is not JSON. Raises `HTTPError`."""
-        request = urllib.request.Request(
-            self.url + path, json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.urlopen(request, timeout=120) as response:
-            is_json = response.headers.get_content_type() == "application/json"
-            return json.load(response) if is_json else response.read().decode()
+        return call(self.url + path, body).body
 
     def complete(self, prompt, **fields):
         """Sends a completion straight to the worker, and returns its `cached_tokens`."""
@@ -62,9 +55,7 @@ class Worker:
 
     def metric(self, name):
         """The sum of a metric's samples."""
-        with urllib.request.urlopen(f"{self.url}/metrics", timeout=30) as response:
-            lines = response.read().decode().splitlines()
-        return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith((f"{name}{{", f"{name} ")))
+        return metric_sum(self.url, f"{name}{{", f"{name} ")
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import gzip
 import json
 import random
-import urllib.request
 from collections import Counter
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -11,7 +10,9 @@ from types import SimpleNamespace
 import pytest
 from openai import OpenAI
 
-from tests.support.chats import ENGINE_CHATS, PLAIN_CHATS, RENDERED_BY_VLLM, SMOL, TEMPLATES, said
+from tests.support.calls import call, metric_sum
+from tests.support.chats import ENGINE_CHATS, PLAIN_CHATS, RENDERED_BY_VLLM, TEMPLATES, said
+from tests.support.models import SMOLLM2
 from tests.support.processes import free_address, free_endpoint, warmpod
 from tests.vllm.servers import Vllm, write_adapter
 
@@ -40,16 +41,6 @@ def fleet(tmp_path_factory):
         yield SimpleNamespace(engines=engines, options=options, url=f"http://{listen}", admin=f"http://{admin}")
 
 
-def post(url, body):
-    headers = {"Content-Type": "application/json"}
-    return urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers))
-
-
-def metric(fleet, series):
-    with urllib.request.urlopen(f"{fleet.admin}/metrics") as page:
-        return sum(float(line.split()[-1]) for line in page.read().decode().splitlines() if line.startswith(series))
-
-
 def test_predictions_equal_cached_tokens(fleet):
     dice, client = random.Random(1), OpenAI(base_url=f"{fleet.url}/v1", api_key="none", max_retries=0)
 
@@ -57,7 +48,7 @@ def test_predictions_equal_cached_tokens(fleet):
         return " ".join(dice.choices(WORDS, k=dice.randint(least, most)))
 
     def new_chat():
-        model, salt = dice.choice([SMOL, SMOL, "a", "b"]), dice.choice([None, None, "red", "blue"])
+        model, salt = dice.choice([SMOLLM2, SMOLLM2, "a", "b"]), dice.choice([None, None, "red", "blue"])
         return SimpleNamespace(model=model, salt=salt, messages=[said("system", dice.choice(systems))], before=0)
 
     systems = [words(60, 110) for _ in range(3)]
@@ -82,7 +73,7 @@ def test_predictions_equal_cached_tokens(fleet):
             wrong.append((predicted, cached))
         pods[response.headers["x-warmpod-pod"]] += 1
         tally["hits"] += cached > 0
-        tally["hits under an adapter"] += cached > 0 and chat.model != SMOL
+        tally["hits under an adapter"] += cached > 0 and chat.model != SMOLLM2
         tally["hits under a salt"] += cached > 0 and chat.salt is not None
         tally["later turns that had lost blocks"] += cached < chat.before // 32 * 32
         chat.before = answer.usage.prompt_tokens
@@ -95,22 +86,21 @@ def test_predictions_equal_cached_tokens(fleet):
     assert len(wrong) <= REQUESTS // 100
     assert len(pods) == 2
     assert min(tally.values()) >= 10
-    assert metric(fleet, 'warmpod_token_checks_total{result="match"}') > 0
-    assert metric(fleet, 'warmpod_token_checks_total{result="mismatch"}') == 0
+    assert metric_sum(fleet.admin, 'warmpod_token_checks_total{result="match"}') > 0
+    assert metric_sum(fleet.admin, 'warmpod_token_checks_total{result="mismatch"}') == 0
 
 
 @pytest.mark.parametrize(
     ("path", "field", "limit"), [("responses", "input", "max_output_tokens"), ("messages", "messages", "max_tokens")]
 )
 def test_other_apis_are_scored_by_the_render_route(fleet, path, field, limit):
-    body = {"model": SMOL, field: [said("user", f"{path} {'and the tide comes in, ' * 20}")], limit: 1}
-    before = metric(fleet, 'warmpod_prompts_tokenized_total{way="engine"}')
+    body = {"model": SMOLLM2, field: [said("user", f"{path} {'and the tide comes in, ' * 20}")], limit: 1}
+    before = metric_sum(fleet.admin, 'warmpod_prompts_tokenized_total{way="engine"}')
     predictions = []
     for _ in range(2):
-        with post(f"{fleet.url}/v1/{path}", body) as response:
-            predictions.append(int(response.headers["x-warmpod-cached-tokens"]))
+        predictions.append(int(call(f"{fleet.url}/v1/{path}", body).headers["x-warmpod-cached-tokens"]))
     assert predictions == [0, 128]
-    assert metric(fleet, 'warmpod_prompts_tokenized_total{way="engine"}') == before + 2
+    assert metric_sum(fleet.admin, 'warmpod_prompts_tokenized_total{way="engine"}') == before + 2
 
 
 def test_the_doctor_finds_nothing_beside_the_router(fleet):
@@ -125,8 +115,7 @@ def test_the_recorded_renderings_are_vllm_s(fleet):
 
     def render(template, body):
         url = f"{fleet.engines[0].url}/v1/chat/completions/render"
-        with post(url, {"model": SMOL, "chat_template": template, **body}) as response:
-            return json.load(response)["token_ids"]
+        return call(url, {"model": SMOLLM2, "chat_template": template, **body}).body["token_ids"]
 
     rendered = {
         kind: {name: render(template, body) for name, body in (PLAIN_CHATS | ENGINE_CHATS).items()}

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from tests.support.chats import SMOL
+from tests.support.models import SMOLLM2
 from tests.support.processes import Process, free_address
 
 VLLM_PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
@@ -34,10 +34,11 @@ class Vllm(Process):
         host, port = self.id.split(":")
         if events:
             config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": events}
-            config |= {"replay_endpoint": replay, "topic": f"kv@{self.id}@{SMOL}"}
+            config |= {"replay_endpoint": replay, "topic": f"kv@{self.id}@{SMOLLM2}"}
             flags = (*flags, "--kv-events-config", json.dumps(config))
         super().__init__(
-            *("setsid", VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", SMOL, "--host", host, "--port", port),
+            *("setsid", VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", SMOLLM2),
+            *("--host", host, "--port", port),
             *("--dtype", "bfloat16", "--enforce-eager", "--block-size", 32, "--num-gpu-blocks-override", 48),
             *("--max-model-len", MAX_MODEL_LEN, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**28, *flags),
             env=_ENVIRONMENT,

@@ -11,12 +11,12 @@ from tests.support.chats import (
     PLAIN_CHATS,
     QUESTION,
     RENDERED_BY_VLLM,
-    SMOL,
     TEMPLATES,
     call,
     model_folder,
     said,
 )
+from tests.support.models import SMOLLM2
 from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.estimate import estimated_tokens
 from warmpod_indexer.tokens.loading import TokenizerUnavailable, load_tokenizer
@@ -31,7 +31,7 @@ def request(**fields):
 @pytest.fixture(scope="module")
 def tokenizers(tmp_path_factory):
     folders = {name: model_folder(tmp_path_factory.mktemp(name), template) for name, template in TEMPLATES.items()}
-    return {"own": load_tokenizer(SMOL)} | {name: load_tokenizer(str(folder)) for name, folder in folders.items()}
+    return {"own": load_tokenizer(SMOLLM2)} | {name: load_tokenizer(str(folder)) for name, folder in folders.items()}
 
 
 @pytest.mark.parametrize("name", ["server_chat", "server_bytes128_chat"])
