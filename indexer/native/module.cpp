@@ -6,6 +6,7 @@
 #include "batch.h"
 #include "json_ids.h"
 #include "table.h"
+#include "text.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -82,6 +83,35 @@ nb::object cut_ids(nb::handle json, nb::handle field) {
     return nb::make_tuple(pack(ids, Span{0, ids.size()}), to_bytes(rest));
 }
 
+template <typename Unit>
+nb::list cut_units(const Unit* text, size_t size, const Marks& marks, size_t shortest) {
+    nb::list pieces;
+    size_t start = 0;
+    do {
+        const size_t end = marks.find(text, size, start + shortest);
+        pieces.append(nb::make_tuple(start, end, nb::bytes(text + start, sizeof(Unit) * (end - start))));
+        start = end;
+    } while (start < size);
+    return pieces;
+}
+
+nb::list cut_text(const nb::str& text, const std::vector<nb::str>& given, u32 shortest) {
+    if (!shortest) throw std::invalid_argument("a piece holds at least one character");
+    Marks marks;
+    for (const nb::str& mark : given) {
+        std::u32string characters(nb::len(mark), 0);
+        if (characters.empty()) throw std::invalid_argument("a mark holds at least one character");
+        for (size_t at = 0; at < characters.size(); ++at) characters[at] = PyUnicode_ReadChar(mark.ptr(), at);
+        marks.add(std::move(characters));
+    }
+    const size_t size = nb::len(text);
+    switch (PyUnicode_KIND(text.ptr())) {
+        case PyUnicode_1BYTE_KIND: return cut_units(PyUnicode_1BYTE_DATA(text.ptr()), size, marks, shortest);
+        case PyUnicode_2BYTE_KIND: return cut_units(PyUnicode_2BYTE_DATA(text.ptr()), size, marks, shortest);
+        default: return cut_units(PyUnicode_4BYTE_DATA(text.ptr()), size, marks, shortest);
+    }
+}
+
 nb::tuple split(nb::handle payload) {
     const Buffer buffer(payload);
     const Batch batch = split_batch(buffer.bytes());
@@ -147,6 +177,7 @@ NB_MODULE(_native, module) {
     module.def("chain", chain);
     module.def("parse_ids", parse_ids);
     module.def("cut_ids", cut_ids);
+    module.def("cut_text", cut_text);
     module.def("split_batch", split);
     module.def("key_of", key_of);
     module.def("keys_of", keys_of);

@@ -92,6 +92,8 @@ class HitRules:
 
     def hit(self, matches: Matches, prompt_tokens: int, exact: bool) -> dict[str, int]:
         """The tokens that each tier adds to the hit."""
+        if not self._shelves.racks:
+            return {}
         total = self._gpu.longest_hit(matches, 0, prompt_tokens)
         tiers = {GPU: total} if total else {}
         gained = True

@@ -13,7 +13,7 @@ else:
     except ImportError:
         from warmpod_indexer.kernel import twin as _kernel
 
-__all__ = ["NATIVE", "Shelf", "Table", "chain", "cut_ids", "key_of", "keys_of", "parse_ids", "split_batch"]
+__all__ = ["NATIVE", "Shelf", "Table", "chain", "cut_ids", "cut_text", "key_of", "keys_of", "parse_ids", "split_batch"]
 
 NATIVE = _kernel.__name__.endswith("_native")
 
@@ -21,6 +21,7 @@ Shelf = _kernel.Shelf
 Table = _kernel.Table
 chain = _kernel.chain
 cut_ids = _kernel.cut_ids
+cut_text = _kernel.cut_text
 key_of = _kernel.key_of
 keys_of = _kernel.keys_of
 parse_ids = _kernel.parse_ids

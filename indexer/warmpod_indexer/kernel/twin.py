@@ -4,7 +4,7 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 import msgspec
@@ -19,6 +19,7 @@ _ID = _SPACE + rb"(?:0|[1-9][0-9]{0,19}+)" + _SPACE
 _ID_LIST = re.compile(rb"\[(?:%b(?:,%b)*+|%b)\]" % (_ID, _ID, _SPACE))
 _JSON_PART = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|[\[\]{}]', re.DOTALL)
 _COLON = re.compile(_SPACE + b":" + _SPACE)
+_PAST_ONE_BYTE, _PAST_TWO_BYTES = re.compile(r"[^\x00-\xff]"), re.compile(r"[^\x00-\uffff]")
 _split_list = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _split_event = msgspec.msgpack.Decoder(list[msgspec.Raw] | dict[str, msgspec.Raw]).decode
 
@@ -68,6 +69,22 @@ def cut_ids(text: Packed, field: bytes) -> tuple[bytes, bytes] | None:
                 return None
             return ids, text[: found.start()] + b"[]" + text[found.end() :]
     return None
+
+
+def cut_text(text: str, marks: Sequence[str], shortest: int) -> list[tuple[int, int, bytes]]:
+    """Cuts before the first mark that is `shortest` characters into a piece. Returns each piece's start, end and bytes.
+
+    Those are in units of 1, 2 or 4 bytes, as the text's widest character needs, which is how Python holds them.
+    """
+    if shortest < 1 or not all(marks):
+        raise ValueError("a piece and a mark hold at least one character")
+    search, starts = re.compile("|".join(map(re.escape, marks)) or "(?!)").search, [0]
+    while found := search(text, starts[-1] + shortest):
+        starts.append(found.start())
+    codec = "utf-32-le" if _PAST_TWO_BYTES.search(text) else "utf-16-le" if _PAST_ONE_BYTE.search(text) else "latin-1"
+    return [
+        (start, end, text[start:end].encode(codec, "surrogatepass")) for start, end in pairwise([*starts, len(text)])
+    ]
 
 
 class SplitEvent(NamedTuple):

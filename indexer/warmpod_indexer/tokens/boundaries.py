@@ -6,29 +6,15 @@ and that no match looks across it. The token stays in front of what follows, whi
 that for the start of a text.
 """
 
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 
 from tokenizers import AddedToken
 
-# Shorter pieces would cost more in look-ups than they save.
-PIECE_CHARACTERS = 4096
 
-
-class Boundaries:
-    def __init__(self, added: Collection[AddedToken], wanted: str) -> None:
-        """Cuts before those of the `added` tokens that are safe, and that occur in `wanted`."""
-        matched_raw = [token for token in added if not token.normalized]
-        self.marks = [token.content for token in matched_raw if token.content in wanted and _safe(token, matched_raw)]
-        self._search = re.compile("|".join(map(re.escape, self.marks)) or "(?!)").search
-
-    def split(self, text: str, shortest: int = PIECE_CHARACTERS) -> Iterator[str]:
-        """Each cut depends only on the text before its mark, so a longer conversation repeats the earlier pieces."""
-        start = 0
-        while self.marks and (found := self._search(text, start + shortest)):
-            yield text[start : found.start()]
-            start = found.start()
-        yield text[start:]
+def safe_marks(added: Collection[AddedToken], wanted: str) -> list[str]:
+    """Those of the `added` tokens that occur in `wanted`, and before which a text can be cut."""
+    matched_raw = [token for token in added if not token.normalized]
+    return [token.content for token in matched_raw if token.content in wanted and _safe(token, matched_raw)]
 
 
 def _safe(token: AddedToken, others: Collection[AddedToken]) -> bool:

@@ -5,10 +5,12 @@ from collections import OrderedDict
 
 from xxhash import xxh3_128_digest
 
-from warmpod_indexer.tokens.boundaries import PIECE_CHARACTERS
+from warmpod_indexer import kernel
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.request import too_long
 
+# Shorter pieces would cost more in look-ups than they save.
+_PIECE_CHARACTERS = 4096
 # The key, the bytes object's header and the table's slot.
 _ENTRY_BYTES = 200
 
@@ -16,7 +18,7 @@ _ENTRY_BYTES = 200
 class TokenCache:
     """Least recently used pieces go first. It keeps no text, and threads can share it."""
 
-    def __init__(self, budget: int, piece_characters: int = PIECE_CHARACTERS) -> None:
+    def __init__(self, budget: int, piece_characters: int = _PIECE_CHARACTERS) -> None:
         self.size = 0
         """In bytes."""
         self._budget = budget
@@ -36,22 +38,24 @@ class TokenCache:
         if not self._budget or len(text) < self._piece_characters:
             too_much = max_new_characters is not None and len(text) > max_new_characters
             return None if too_much else [tokenizer.encode_piece(text, max_tokens)]
-        texts = list(tokenizer.boundaries.split(text, self._piece_characters))
+        # Each cut depends only on the text before its mark, so a longer conversation repeats the earlier pieces.
+        cuts = kernel.cut_text(text, tokenizer.marks, self._piece_characters)
+        _, first_length, first_bytes = cuts[0]
         # Salts keep tenants from timing each other's prompts. Python's hash is keyed afresh in each process.
-        seed = hash((tokenizer.serial, f"salt:{salt or ''}")) % 2**64
-        keys = [xxh3_128_digest(_bytes_of(piece), seed) for piece in texts]
+        seed = hash((tokenizer.serial, len(first_bytes) // first_length, f"salt:{salt or ''}")) % 2**64
+        keys = [xxh3_128_digest(units, seed) for _, _, units in cuts]
         with self._lock:
             found = list(map(self._pieces.get, keys))
-        new = sum(len(piece) for piece, ids in zip(texts, found, strict=True) if ids is None)
+        new = sum([end - start for (start, end, _), ids in zip(cuts, found, strict=True) if ids is None])
         if max_new_characters is not None and new > max_new_characters:
             return None
         pieces, size = [], 0
-        for piece, ids in zip(texts, found, strict=True):
-            pieces.append(ids or tokenizer.encode_piece(piece, max_tokens))
+        for (start, end, _), ids in zip(cuts, found, strict=True):
+            pieces.append(ids or tokenizer.encode_piece(text[start:end], max_tokens))
             size += len(pieces[-1])
             if max_tokens is not None and size > 8 * max_tokens:
                 raise too_long(max_tokens)
-        if len(texts[-1]) < self._piece_characters:
+        if len(text) - cuts[-1][0] < self._piece_characters:
             keys.pop()  # The next turn's piece will run on past this one's end.
         self._keep(keys, pieces)
         return pieces
@@ -66,8 +70,3 @@ class TokenCache:
                     self.size += len(tokens) + _ENTRY_BYTES
             while self.size > self._budget:
                 self.size -= len(self._pieces.popitem(last=False)[1]) + _ENTRY_BYTES
-
-
-def _bytes_of(text: str) -> bytes:
-    """In the encoding nearest to how Python holds it. UTF-16 starts with a mark that no ASCII text has."""
-    return text.encode() if text.isascii() else text.encode("utf-16", "surrogatepass")

@@ -7,7 +7,7 @@ from itertools import count
 from tokenizers import CompiledTokenizer, DecodeStream
 
 from warmpod_indexer.prompt import TokenIds
-from warmpod_indexer.tokens.boundaries import Boundaries
+from warmpod_indexer.tokens.boundaries import safe_marks
 from warmpod_indexer.tokens.buffers import id_bytes
 from warmpod_indexer.tokens.conversation import template_arguments
 from warmpod_indexer.tokens.request import Api, CannotRender, Request, too_long
@@ -40,7 +40,7 @@ class ModelTokenizer:
         self._leading, self._trailing = _special_ids(compiled)
         ends = (compiled.id_to_token(token) or "" for token in self.eos_ids)
         wanted = "".join([*ends, *(template.source for template in templates.values())])
-        self.boundaries = Boundaries(compiled.added_tokens.values(), wanted)
+        self.marks = safe_marks(compiled.added_tokens.values(), wanted)
 
     def tokenize(self, request: Request, max_model_len: int | None = None, index: int = 0) -> TokenIds:
         """The tokens of a chat, or of a completion's prompt number `index`. Raises `CannotRender`."""

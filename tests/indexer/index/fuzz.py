@@ -1,4 +1,4 @@
-"""Feeds damaged batches, JSON and dumps to the native module, and compares its answers with the twin's.
+"""Feeds damaged batches, JSON, text and dumps to the native module, and compares its answers with the twin's.
 
 `make fuzz` runs it on a build with AddressSanitizer and UndefinedBehaviorSanitizer.
 """
@@ -67,6 +67,13 @@ def fuzz_json(rng, native, twin):
     assert native.cut_ids(unterminated(text), b"prompt") == twin.cut_ids(text, b"prompt"), text
 
 
+def fuzz_text(rng, native, twin):
+    alphabet = rng.choice(["<>a", "<>\xe9", "<>\u013c\ud83d\ude00", "<>\u013c\U0001f63c"])
+    text, *marks = ("".join(rng.choices(alphabet, k=size)) for size in (rng.randint(0, 60), 2, 3))
+    marks, shortest = rng.sample([*marks, "<\U0001f63c"], rng.randint(0, 3)), rng.randint(1, 12)
+    assert native.cut_text(text, marks, shortest) == twin.cut_text(text, marks, shortest), ascii((text, marks))
+
+
 def fuzz(native, seed, rounds):
     from warmpod_indexer.index import DumpError, Index
     from warmpod_indexer.kernel import twin
@@ -82,6 +89,7 @@ def fuzz(native, seed, rounds):
         for step in steps[:60]:
             rounds -= 1
             fuzz_json(rng, native, twin)
+            fuzz_text(rng, native, twin)
             if isinstance(step, recordings.Probe):
                 assert all(0 <= score.cached_tokens <= len(step.prompt.tokens) for score in index.score(step.prompt))
                 index.llm_d_scores(step.prompt)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer
 
 from tests.support.chats import smol_folder
-from warmpod_indexer.tokens.boundaries import Boundaries
+from warmpod_indexer.tokens.boundaries import safe_marks
 from warmpod_indexer.tokens.cache import TokenCache
 from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.loading import load_tokenizer
@@ -71,7 +71,7 @@ def through(cache, tokenizer, text, salt=None):
 )
 def test_cached_equals_uncached_whatever_the_added_tokens(family, added, random):
     tokenizer = tiny_tokenizer(FAMILIES[family], added)
-    assume(tokenizer.boundaries.marks)
+    assume(tokenizer.marks)
     cache, text = TokenCache(3000, piece_characters=random.randint(1, 5)), ""
     for _ in range(12):
         text += "".join(random.choices([*LETTERS, *(token.content for token in added * 2)], k=8))
@@ -101,8 +101,8 @@ def test_cached_equals_uncached_on_a_real_tokenizer(smol, turns, piece_character
     ],
 )
 def test_no_cut_where_a_match_is_unsure_or_reaches_back(others):
-    assert Boundaries([AddedToken("<a>", normalized=False)], "<a>").marks == ["<a>"]
-    assert Boundaries(others, "<a>").marks == []
+    assert safe_marks([AddedToken("<a>", normalized=False)], "<a>") == ["<a>"]
+    assert safe_marks(others, "<a>") == []
 
 
 def conversation(turns, subject="tide"):
