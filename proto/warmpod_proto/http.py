@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
 import msgspec
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
@@ -29,6 +29,13 @@ def _hide_malformed_requests(record: logging.LogRecord) -> bool:
 
 def json_response(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
+
+
+def stream_response(request: web.Request, headers: Mapping[str, str], status: int = 200) -> web.StreamResponse:
+    response = web.StreamResponse(status=status, headers=headers)
+    if request.version < HttpVersion11:
+        response.force_close()  # With no chunks, only that ends the answer, and aiohttp would honour keep-alive.
+    return response
 
 
 def error_response(error: ApiError) -> web.Response:

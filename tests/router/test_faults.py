@@ -267,17 +267,17 @@ async def test_a_client_that_leaves_cancels_the_pods_work(act):
 class Flood:
     """A stream far larger than all socket buffers on its way."""
 
-    EVENT = b"data: " + b"x" * 65_528 + b"\n\n"
-    COUNT = 1024
-
-    def __init__(self):
+    def __init__(self, event_bytes=65_536):
+        self.event, self.count = b"data: ".ljust(event_bytes - 2, b"x") + b"\n\n", 2**26 // event_bytes
         self.sent = 0
 
     async def act(self, request):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        for self.sent in range(1, self.COUNT + 1):  # noqa: B020
-            await response.write(self.EVENT)
+        for self.sent in range(1, self.count + 1):  # noqa: B020
+            await response.write(self.event)
+            for _ in range(3):
+                await asyncio.sleep(0)  # The router shares this loop, and so reads each event alone.
         return response
 
     async def has_stalled(self):
@@ -286,14 +286,15 @@ class Flood:
         return self.sent == before
 
 
-async def test_a_slow_client_holds_the_pod_back():
-    flood = Flood()
+@pytest.mark.parametrize("event_bytes", [4000, 65_536])
+async def test_a_slow_client_holds_the_pod_back(event_bytes):
+    flood = Flood(event_bytes)
     async with rig() as it:
         it.script.append(flood.act)
         response = await it.open(chat(stream=True))
         await eventually(flood.has_stalled)
-        assert flood.sent < flood.COUNT / 2
-        assert sum([len(data) async for data in response.content.iter_any()]) == flood.COUNT * len(flood.EVENT)
+        assert flood.sent < flood.count / 2
+        assert sum([len(data) async for data in response.content.iter_any()]) == flood.count * len(flood.event)
 
 
 async def test_a_client_that_stops_reading_is_dropped_and_no_pod_is_blamed():

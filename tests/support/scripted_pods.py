@@ -97,13 +97,13 @@ def stream(*steps):
 class ScriptedPod:
     """Every inference request, on whichever pod of a group, takes the next act of their common script."""
 
-    def __init__(self, script, seen, models=("demo",), adapters=(), options="", metrics="", root="demo"):
+    def __init__(self, script, seen, models=("demo",), adapters=(), options="", metrics="", root="demo", tls=None):
         self.id = free_address()
-        self.spec = f"http://{self.id}{options}"
+        self.spec = f"{'https' if tls else 'http'}://{self.id}{options}"
         self.models, self.adapters, self.root = list(models), list(adapters), root
         self.health = answer
         self.metrics = metrics
-        self._script, self._seen = script, seen
+        self._script, self._seen, self._tls = script, seen, tls
         self._runner = None
 
     async def start(self):
@@ -111,7 +111,7 @@ class ScriptedPod:
         app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
-        await web.TCPSite(self._runner, "127.0.0.1", Address.parse(self.id).port).start()
+        await web.TCPSite(self._runner, "127.0.0.1", Address.parse(self.id).port, ssl_context=self._tls).start()
 
     async def stop(self):
         if self._runner is not None:

@@ -11,9 +11,11 @@ from aiohttp.http_exceptions import HttpProcessingError
 from multidict import CIMultiDict
 
 from warmpod_proto.errors import ApiError
+from warmpod_proto.http import stream_response
 from warmpod_router.failures import Failure
 from warmpod_router.flight import Flight
 from warmpod_router.proxy import headers
+from warmpod_router.proxy.shortcut import take_shortcut
 from warmpod_router.proxy.upstream import Upstream
 from warmpod_router.usage import EventStream, read_usage
 from warmpod_router.watchdog import Stalled, Watch, Watchdog
@@ -89,13 +91,13 @@ class Relay:
             flight.usage = read_usage(opening.data) if flight.prompt else None
             return web.Response(status=response.status, headers=answer_headers, body=opening.data)
         flight.first_byte()
-        answer = web.StreamResponse(status=response.status, headers=answer_headers)
+        answer = stream_response(request, answer_headers, response.status)
         if opening.events is None:
             answer.content_length = response.content_length
         try:
             with self._watchdog.watch() as watch:
                 await answer.prepare(request)
-                await self._copy(flight, opening, answer, watch)
+                await self._copy(request, flight, opening, answer, watch)
         except Stalled as stall:
             if watch.pod is None:
                 flight.abandon()
@@ -115,17 +117,23 @@ class Relay:
                 flight.usage = opening.events.usage()
         return answer
 
-    async def _copy(self, flight: Flight, opening: Opening, answer: web.StreamResponse, watch: Watch) -> None:
-        """The loop that every streamed token passes through. Nothing is read while the client is behind."""
+    async def _copy(
+        self, request: web.Request, flight: Flight, opening: Opening, answer: web.StreamResponse, watch: Watch
+    ) -> None:
+        """Nothing is read while the client is behind."""
         content, data, events, pod = opening.response.content, opening.data, opening.events, flight.placed.pod
         idle_limit, client_limit = self._timeouts.idle, self._timeouts.client
+        client = request.transport if "transfer-encoding" in answer.headers else None
         while True:
             if data:
                 watch.quiet, watch.limit, watch.pod = 0.0, client_limit, None
                 await answer.write(data)
             watch.quiet, watch.limit, watch.pod = 0.0, idle_limit, pod
             try:
-                data = await content.readany()
+                data = content.read_nowait()
+                if not data and events is not None and client is not None and not content.is_eof():
+                    await take_shortcut(opening.response, client, events, watch)
+                data = data or await content.readany()
             except _POD_FAULTS as error:
                 raise Failure.of(error) from None
             if not data:

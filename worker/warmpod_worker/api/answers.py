@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 
 from warmpod_proto.errors import ApiError
-from warmpod_proto.http import json_response
+from warmpod_proto.http import json_response, stream_response
 from warmpod_worker.api.options import StreamOptions
 from warmpod_worker.generation import Generation
 
@@ -40,7 +40,7 @@ class Answer:
     async def streamed(self, request: web.Request, options: StreamOptions) -> web.StreamResponse:
         if self._chat:
             self._head["object"] = "chat.completion.chunk"
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        response = stream_response(request, _STREAM_HEADERS)
         try:
             await response.prepare(request)
             try:
