@@ -21,12 +21,13 @@ _LISTED_PODS_RATE = 400
 
 
 class Dispatch:
-    def __init__(self, settings: DecisionSettings, fleet: Fleet, scorer: Scorer) -> None:
+    def __init__(self, settings: DecisionSettings, fleet: Fleet, scorer: Scorer, indexer_timeout: float) -> None:
         self.dispatcher = Dispatcher(settings, wake=self._wake)
         self.ranks: dict[str, int] = {}
         """How many data-parallel ranks each pod has."""
         self._fleet = fleet
         self._scorer = scorer
+        self._indexer_timeout = indexer_timeout
         self._indexed_ranks: dict[str, int] = {}
         self._listed: set[tuple[str, int]] = set()
         self._candidates: dict[str | None, tuple[tuple[Pod, ...], dict[str, Pod]]] = {}
@@ -67,7 +68,9 @@ class Dispatch:
         """The first hit on a cache must not wait for the next listing to tell of its rank and block size."""
         if scores and (best := scores[0]).cached_tokens and (best.pod, best.rank) not in self._listed:
             self._listed.add((best.pod, best.rank))
-            await self._read_listing()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._indexer_timeout):
+                    await self._read_listing()
 
     async def run(self) -> None:
         while True:

@@ -95,7 +95,7 @@ class _Router:
 
     def _assemble(self, scorer: Scorer, tokenizers: Tokenizers) -> StatusBoard:
         settings, fleet = self._settings, self._fleet
-        dispatch = Dispatch(settings, fleet, scorer)
+        dispatch = Dispatch(settings, fleet, scorer, settings.indexer_timeout)
         dispatcher = dispatch.dispatcher
         metrics = RouterMetrics(self._registry, dispatcher, lambda: self.picker.in_flight)
         board = StatusBoard(

@@ -176,6 +176,7 @@ def test_long_release_names_stay_apart_and_within_a_services_limit():
         ("serving.enabled=true,serving.model=m,serving.sidecar.enabled=false,secrets.curveKey.name=c", "sidecar"),
         (r"serving.enabled=true,serving.model=m,pods.selector.matchLabels.app\.kubernetes\.io/name=x", "another label"),
         ("serving.enabled=true,serving.model=m,pods.ranks=2", "raise serving.gpus"),
+        ("serving.enabled=true,serving.engine=worker,serving.model=m,image.tag=1@sha256:ab", "Set serving.image"),
         ("router.replicass=3", "replicass"),
         ("selector=app", "selector"),
         ("pods.selector.app=vllm", "app"),

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from tests.support.processes import free_endpoint
-from tests.support.scripted_pods import after, eventually, rig
+from tests.support.scripted_pods import after, eventually, hang, rig
 from warmpod_proto.addresses import Endpoint
 from warmpod_proto.events import BlockStored, encode_batch
 from warmpod_proto.framing import make_topic
@@ -54,6 +54,25 @@ async def test_a_hit_on_one_rank_pins_that_rank(mode):
         response = await it.post(completion(tokens), COMPLETIONS)
         assert (it.seen[0].pod, it.seen[0].headers["x-data-parallel-rank"]) == (it.pods[0].id, "1")
         assert response.headers["x-warmpod-cached-tokens"] == str(2020 // BLOCK * BLOCK)
+
+
+async def test_a_first_hit_does_not_wait_for_a_listing_that_stalls(monkeypatch):
+    endpoint, tokens = Endpoint.parse(free_endpoint()), list(range(2020))
+    async with (
+        rig([{"options": f",events={endpoint}"}]) as it,
+        Publisher(PublisherSettings(events=endpoint), make_topic(it.pods[0].id, "demo")) as publisher,
+    ):
+        await is_heard(it, publisher)
+        list_pods = it.picker.scorer.list_pods
+        monkeypatch.setattr(it.picker.scorer, "list_pods", lambda: hang(None))
+        store(publisher, tokens)
+
+        async def indexed():
+            return any(pod.blocks for pod in await list_pods())
+
+        await eventually(indexed)
+        response = await asyncio.wait_for(it.post(completion(tokens), COMPLETIONS), 30)
+        assert int(response.headers["x-warmpod-cached-tokens"]) > 0
 
 
 async def test_a_burst_stays_together_before_any_event():

@@ -24,8 +24,12 @@ warmpod/replay-port: "{{ $sidecar | ternary 5857 5657 }}"
 {{ .Values.serving.image }}
 {{- else if eq .Values.serving.engine "vllm" -}}
 vllm/vllm-openai:v0.33.0
+{{- else if eq .Values.serving.model "demo" -}}
+{{ include "warmpod.image" . }}
+{{- else if contains "@" (include "warmpod.image" .) -}}
+{{ fail "image is pinned by a digest, which cannot also name the image with torch. Set serving.image to that one." }}
 {{- else -}}
-{{ include "warmpod.image" . }}{{ if ne .Values.serving.model "demo" }}-worker{{ end }}
+{{ include "warmpod.image" . }}-worker
 {{- end -}}
 {{- end -}}
 

@@ -31,7 +31,7 @@ def json_line(row: Row, settings: SimulateSettings) -> str:
     fields |= {"policy": row.policy, "pods": row.pods, "speed": row.speed, "simulated": True}
     fields |= {"bound_hit_rate": row.bound.hit_rate, "bound_ttft_mean": row.bound.ttft_mean}
     if settings.slo:
-        fields |= {"slo": str(settings.slo), "slo_met": row.result is not None}
+        fields |= {"slo": str(settings.slo), "slo_met": row.result is not None, "at_limit": row.at_limit}
         if row.result is None:
             fields["pods" if settings.find == "pods" else "speed"] = None
     rounded = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in fields.items()}

@@ -57,8 +57,13 @@ def test_slo_finds_the_highest_load(simulate):
     options = [*SMALL, "--policy", "product", "--json"]
     (found,) = simulate(*options, "--slo", "ttft_mean=1.5")
     (beyond,) = simulate(*options, "--speed", found["speed"] * 1.1)
-    assert found["slo_met"]
+    assert (found["slo_met"], found["at_limit"]) == (True, False)
     assert found["ttft_mean"] <= 1.5 < beyond["ttft_mean"]
+
+
+def test_a_goal_that_every_load_meets_is_said_to_be(simulate):
+    (found,) = simulate("unshared", "--requests", "10", "--policy", "product", "--json", "--slo", "ttft_mean=1000")
+    assert (found["speed"], found["at_limit"]) == (1024, True)
 
 
 def test_slo_finds_the_fewest_pods(simulate):
