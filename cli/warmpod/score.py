@@ -18,6 +18,7 @@ from warmpod_proto.errors import UsageError
 from warmpod_proto.security import ClientTls, read_file, read_secret
 from warmpod_proto.settings import Settings
 from warmpod_router.decision.explanation import Explanation
+from warmpod_router.tenants import tenant_salt
 
 if TYPE_CHECKING:
     from warmpod import Client
@@ -35,6 +36,7 @@ class ScoreSettings(Settings):
     body: Annotated[Path | None, "Score the OpenAI request in this JSON file, such as /dev/stdin."] = None
     model: Annotated[str | None, "A base model or an adapter. Default: the only base model."] = None
     cache_salt: Annotated[str | None, "The request's cache salt."] = None
+    tenant_key_file: Annotated[Path | None, "File with the caller's API key, for a router with --salt-by-key."] = None
     pods: Annotated[tuple[str, ...], "Show only this pod, as HOST:PORT."] = ()
     explain: Annotated[bool, "Ask a router where it would send the request, and why."] = False
     json: Annotated[bool, "Print JSON."] = False
@@ -82,6 +84,8 @@ def run(settings: ScoreSettings) -> int:
     console = Console(highlight=False, markup=False, emoji=False, width=1000)
     if isinstance(answer, Explanation):
         _show_explanation(console, answer)
+        if answer.salts_by_key and not settings.tenant_key_file:
+            console.print("This router salts each request by its API key. Give the caller's with --tenant-key-file.")
     elif isinstance(answer, Scores):
         _show_scores(console, answer)
     else:
@@ -146,6 +150,8 @@ def _answer(
         return PodList([pod for pod in client.pods() if not settings.pods or pod.pod in settings.pods])
     flags = {"model": settings.model, "cache_salt": settings.cache_salt, "pods": settings.pods}
     request = request | {name: value for name, value in flags.items() if value}
+    if key := read_secret(settings.tenant_key_file, "--tenant-key-file"):
+        request["cache_salt"] = tenant_salt(key, str(request.get("cache_salt") or ""))
     request["model"] = request.get("model") or _only_model(client.pods())
     try:
         return msgspec.convert(client.explain(**request), Explanation) if settings.explain else client.score(**request)

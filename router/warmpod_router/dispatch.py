@@ -2,22 +2,33 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodScore
+from warmpod_proto.logs import ThrottledLog
 from warmpod_router.decision.dispatcher import Dispatcher
 from warmpod_router.decision.request import Request
 from warmpod_router.decision.settings import DecisionSettings
 from warmpod_router.decision.ticket import Ticket
 
+log = ThrottledLog(__name__, interval=60.0)
+
 _LISTING_SECONDS = 1.0
 _LISTED_PODS_RATE = 400
+
+
+class _Serving(NamedTuple):
+    pods: tuple[Pod, ...]
+    by_id: Mapping[str, Pod]
+    shortest_context: float
 
 
 class Dispatch:
@@ -30,18 +41,32 @@ class Dispatch:
         self._indexer_timeout = indexer_timeout
         self._indexed_ranks: dict[str, int] = {}
         self._listed: set[tuple[str, int]] = set()
-        self._candidates: dict[str | None, tuple[tuple[Pod, ...], dict[str, Pod]]] = {}
+        self._candidates: dict[str | None, _Serving] = {}
+        self._unlisted: set[str] = set()
         self._held: dict[Ticket, asyncio.Future[None]] = {}
         self._timer: asyncio.Handle | None = None
         fleet.subscribe(self._on_change)
 
-    def candidates(self, model: str | None) -> dict[str, Pod]:
-        """The healthy pods that serve `model`, by id. Shared between requests, so not to be changed."""
+    def candidates(self, model: str | None) -> Mapping[str, Pod]:
+        """The healthy pods that serve `model`, by id."""
+        return self._serving(model).by_id
+
+    def with_room(self, model: str | None, pods: Mapping[str, Pod], request: Request) -> Mapping[str, Pod]:
+        """Those whose context holds the request. If none does, those with the longest get to refuse it."""
+        prompt = request.prompt
+        needed = 0 if prompt is None or prompt.estimated else len(prompt.tokens) + (request.max_tokens or 1)
+        if needed <= self._serving(model).shortest_context:
+            return pods
+        enough = min(needed, max(map(_context, pods.values()), default=0))
+        return {name: pod for name, pod in pods.items() if _context(pod) >= enough}
+
+    def _serving(self, model: str | None) -> _Serving:
         pods = self._fleet.serving(model)
         known = self._candidates.get(model)
-        if known is None or known[0] is not pods:
-            known = self._candidates[model] = pods, {pod.id: pod for pod in pods}
-        return known[1]
+        if known is None or known.pods is not pods:
+            shortest = min(map(_context, pods), default=math.inf)
+            known = self._candidates[model] = _Serving(pods, {pod.id: pod for pod in pods}, shortest)
+        return known
 
     async def choose(self, request: Request) -> Ticket:
         """Waits while the request is held. The ticket is not placed if its pods have all left meanwhile."""
@@ -87,12 +112,24 @@ class Dispatch:
         by_pod: defaultdict[str, dict[int, PodStatus]] = defaultdict(dict)
         for status in listing:
             by_pod[status.pod][status.rank] = status
+        self._compare_names(set(by_pod))
         for pod in self._fleet.pods.values():
             self._indexed_ranks[pod.id] = max(by_pod[pod.id], default=0) + 1
             self._set_ranks(pod)
             for rank, status in by_pod[pod.id].items():
                 if status.block_size and rank < self.ranks[pod.id]:
                     self.dispatcher.set_block_size(pod.id, rank, status.block_size)
+
+    def _compare_names(self, listed: set[str]) -> None:
+        """A score counts only under the router's own name for its pod. One listing may just be behind."""
+        unlisted, unknown = self._fleet.pods.keys() - listed, listed - self._fleet.pods.keys()
+        if unknown and (still_unlisted := unlisted & self._unlisted):
+            log.warning(
+                "the indexer lists no pod %s, so its hits are only estimated. If that is its %s, give both one address",
+                min(still_unlisted),
+                min(unknown),
+            )
+        self._unlisted = unlisted
 
     def _on_change(self, pod: Pod, change: Change) -> None:
         if change in (Change.MODELS, Change.REMOVED):
@@ -128,3 +165,7 @@ class Dispatch:
             released = self._held.get(ticket)
             if released is not None and not released.done():
                 released.set_result(None)
+
+
+def _context(pod: Pod) -> float:
+    return (pod.models and pod.models.max_model_len) or math.inf

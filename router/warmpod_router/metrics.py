@@ -1,6 +1,7 @@
 """The router's Prometheus metrics. Labels are routes, statuses, fixed words, and the pods and models of the fleet."""
 
 import dataclasses
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from warmpod_router.decision.dispatcher import Dispatcher
 from warmpod_router.flight import Flight
+from warmpod_router.strikes import Strikes
 
 _LATENCY = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 _OWN_TIME = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
@@ -27,7 +29,9 @@ class PodCounts:
 
 
 class RouterMetrics:
-    def __init__(self, registry: CollectorRegistry, dispatcher: Dispatcher, in_flight: Callable[[], int]) -> None:
+    def __init__(
+        self, registry: CollectorRegistry, dispatcher: Dispatcher, strikes: Strikes, in_flight: Callable[[], int]
+    ) -> None:
         self._dispatcher = dispatcher
         self.pods: dict[str, PodCounts] = {}
         """One entry for each pod of the fleet."""
@@ -51,6 +55,8 @@ class RouterMetrics:
             for reason in reasons:
                 family.labels(reason)
         Gauge("warmpod_router_in_flight", "Requests in progress.", registry=registry).set_function(in_flight)
+        set_aside = Gauge("warmpod_router_pods_set_aside", "Pods avoided for failing requests.", registry=registry)
+        set_aside.set_function(lambda: len(strikes.set_aside(time.monotonic())))
         registry.register(self)
 
     def ended(self, flight: Flight, now: float) -> None:

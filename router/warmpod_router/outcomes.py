@@ -13,6 +13,7 @@ from warmpod_router.decision.request import Usage
 from warmpod_router.flight import CLIENT_LEFT, Flight, Placement
 from warmpod_router.metrics import PodCounts, RouterMetrics
 from warmpod_router.status import Decision, StatusBoard
+from warmpod_router.strikes import Strikes
 
 log = logging.getLogger(__name__)
 faults = ThrottledLog(__name__)
@@ -20,10 +21,17 @@ faults = ThrottledLog(__name__)
 
 class Outcomes:
     def __init__(
-        self, fleet: Fleet, scorer: Scorer, metrics: RouterMetrics, board: StatusBoard, log_requests: bool
+        self,
+        fleet: Fleet,
+        scorer: Scorer,
+        strikes: Strikes,
+        metrics: RouterMetrics,
+        board: StatusBoard,
+        log_requests: bool,
     ) -> None:
         self._fleet = fleet
         self._scorer = scorer
+        self._strikes = strikes
         self._metrics = metrics
         self._board = board
         self._log_level = logging.INFO if log_requests else logging.DEBUG
@@ -37,6 +45,8 @@ class Outcomes:
             del self._metrics.pods[pod.id]
         if change in (Change.REMOVED, Change.SUSPECT):
             self._pods_that_report_hits.discard(pod.id)
+        if change in (Change.REMOVED, Change.HEALTHY, Change.RESTARTED):
+            self._strikes.clear(pod.id)
 
     def left_pod(self, flight: Flight, placement: Placement) -> None:
         """The request is no longer load on that pod."""
@@ -52,12 +62,16 @@ class Outcomes:
         counts = self._metrics.pods.get(placement.pod.id) or PodCounts()
         counts.requests += 1
         if failure is None:
+            if flight.status == 200:
+                self._strikes.clear(placement.pod.id)
             return
         counts.failures += 1
         self._metrics.failures.labels(failure.reason).inc()
         faults.warning("pod %s failed a request: %s", placement.pod.id, failure, request_id=flight.id)
         if failure.reason != "shutdown" and self._fleet.pods.get(placement.pod.id) is placement.pod:
             self._fleet.report_failure(placement.pod.id, down=failure.pod_is_down)
+            if failure.error.status >= 500:
+                self._strikes.add(placement.pod.id, time.monotonic())
 
     def _check_prediction(self, placement: Placement, usage: Usage) -> Usage:
         pod, ticket = placement.pod.id, placement.ticket

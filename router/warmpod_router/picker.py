@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
@@ -20,6 +20,7 @@ from warmpod_router.flight import Flight, Placement
 from warmpod_router.intake import Intake, no_pod
 from warmpod_router.metrics import RouterMetrics
 from warmpod_router.outcomes import Outcomes
+from warmpod_router.strikes import Strikes
 
 PodFilter = Callable[[Pod], bool]
 
@@ -31,6 +32,7 @@ class Picker:
     intake: Intake
     dispatch: Dispatch
     outcomes: Outcomes
+    strikes: Strikes
     metrics: RouterMetrics
     tracer: Tracer | None
     max_in_flight: int
@@ -60,7 +62,7 @@ class Picker:
                 request = await self.intake.read(flight, salt_key)
         await self.dispatch.notice(request.scores or ())
         self.metrics.decision.observe(time.monotonic() - started)
-        request.candidates = self._candidates(flight.model, allowed)
+        request.candidates = self._candidates(flight.model, request, allowed)
         if not request.candidates:
             raise no_pod(flight.model)
         request.rank = self._pinned_rank(rank, request)
@@ -68,14 +70,21 @@ class Picker:
         ticket = await self.dispatch.choose(request)
         if ticket.held_seconds:
             self.metrics.held.observe(ticket.held_seconds)
-        if not self._settle(flight, ticket) and not self._choose_again(flight, self._candidates(flight.model, allowed)):
+        if self._settle(flight, ticket):
+            return
+        if not self._choose_again(flight, self._candidates(flight.model, request, allowed)):
             raise no_pod(flight.model)
 
     def move(self, flight: Flight, *, or_stay: bool = False) -> bool:
         """Sends a request that its pod failed to the next-best one. False if there is none."""
+        assert flight.request is not None
         flight.failed_pods += (flight.placed.pod.id,)
-        others = self._candidates(flight.model, lambda pod: pod.id not in flight.failed_pods)
-        moved = self._choose_again(flight, others or (self._candidates(flight.model, None) if or_stay else {}))
+        able = self.dispatch.with_room(flight.model, self.dispatch.candidates(flight.model), flight.request)
+        others = _without(able, flight.failed_pods)
+        # A request has few tries, so none is spent on a pod whose latest request failed.
+        moved = self._choose_again(
+            flight, _without(others, self.strikes.failing) or others or (able if or_stay else {})
+        )
         self.metrics.retries.inc(moved)
         return moved
 
@@ -94,14 +103,19 @@ class Picker:
             raise model_not_found(prompt.model)
         request = await self.intake.describe(prompt.model, prompt)
         await self.dispatch.notice(request.scores or ())
-        request.candidates = self._candidates(prompt.model, allowed)
+        request.candidates = self._candidates(prompt.model, request, allowed)
         if not request.candidates:
             raise no_pod(prompt.model)
         return self.dispatch.dispatcher.explain(request, time.monotonic())
 
-    def _candidates(self, model: str | None, allowed: PodFilter | None) -> Mapping[str, Pod]:
+    def _candidates(self, model: str | None, request: Request, allowed: PodFilter | None) -> Mapping[str, Pod]:
         pods = self.dispatch.candidates(model)
-        return pods if allowed is None else {pod.id: pod for pod in pods.values() if allowed(pod)}
+        if allowed is not None:
+            pods = {pod.id: pod for pod in pods.values() if allowed(pod)}
+        pods = self.dispatch.with_room(model, pods, request)
+        if self.strikes.failing:
+            return _without(pods, self.strikes.set_aside(time.monotonic())) or pods
+        return pods
 
     def _pinned_rank(self, header: str | None, request: Request) -> int | None:
         if header is None or not (header.isascii() and header.isdecimal() and len(header) < 6):
@@ -134,3 +148,7 @@ class Picker:
             if ticket.check_after is not None:
                 placement.prefill_check = asyncio.create_task(self.dispatch.check_prefill(ticket, prompt))
         return True
+
+
+def _without(pods: Mapping[str, Pod], left_out: Container[str]) -> Mapping[str, Pod]:
+    return {name: pod for name, pod in pods.items() if name not in left_out} if left_out else pods

@@ -33,6 +33,7 @@ from warmpod_router.proxy.upstream import Upstream
 from warmpod_router.settings import RouterSettings
 from warmpod_router.shared_load import LoadSharing
 from warmpod_router.status import StatusBoard
+from warmpod_router.strikes import Strikes
 from warmpod_router.tenants import Door
 from warmpod_router.watchdog import Watchdog
 
@@ -97,7 +98,8 @@ class _Router:
         settings, fleet = self._settings, self._fleet
         dispatch = Dispatch(settings, fleet, scorer, settings.indexer_timeout)
         dispatcher = dispatch.dispatcher
-        metrics = RouterMetrics(self._registry, dispatcher, lambda: self.picker.in_flight)
+        strikes = Strikes()
+        metrics = RouterMetrics(self._registry, dispatcher, strikes, lambda: self.picker.in_flight)
         board = StatusBoard(
             settings.policy,
             fleet,
@@ -110,7 +112,8 @@ class _Router:
             scorer=scorer,
             intake=Intake(fleet, tokenizers, scorer, metrics),
             dispatch=dispatch,
-            outcomes=Outcomes(fleet, scorer, metrics, board, settings.log_requests),
+            outcomes=Outcomes(fleet, scorer, strikes, metrics, board, settings.log_requests),
+            strikes=strikes,
             metrics=metrics,
             tracer=self._tracer,
             max_in_flight=settings.max_in_flight,
@@ -153,7 +156,9 @@ class _Router:
         async def explain(request: web.Request) -> web.Response:
             prompt, pods = await self._scoring.read(await read_body(request))
             wanted = set(pods or ())
-            return json_response(await self.picker.explain(prompt, (lambda pod: pod.id in wanted) if wanted else None))
+            why = await self.picker.explain(prompt, (lambda pod: pod.id in wanted) if wanted else None)
+            why.salts_by_key = self._settings.salt_by_key
+            return json_response(why)
 
         app = admin_app(self._settings, self._scoring, self._registry, ready=self._ready, tracer=self._tracer)
         app.router.add_post("/v1/explain", explain)

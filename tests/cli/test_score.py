@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from urllib.request import Request, urlopen
 
 import pytest
 
@@ -105,3 +106,18 @@ def test_a_name_from_a_pod_cannot_steer_the_terminal():
 def test_mistakes_are_named(ask, arguments, words):
     with pytest.raises(UsageError, match=words):
         ask(*arguments)
+
+
+def test_a_tenants_request_is_explained_with_its_key(ask, tmp_path):
+    listen, admin, key_file = free_address(), free_address(), tmp_path / "key"
+    key_file.write_text("k1\n")
+    with (
+        workers(1, *INSTANT, "--block-size", 16) as pods,
+        warmpod("router", "--listen", listen, "--admin", admin, "--salt-by-key", *pod_flags(pods)) as router,
+    ):
+        router.wait_for(f"http://{admin}/readyz")
+        body = json.dumps({"model": "demo", "prompt": TEXT, "cache_salt": "team"}).encode()
+        urlopen(Request(f"http://{listen}/v1/completions", body, {"Authorization": "Bearer k1"})).close()
+        question = (TEXT, "--explain", "--router", admin, "--cache-salt", "team")
+        assert "--tenant-key-file" in ask(*question)
+        wait_until(lambda: "holds all of the prompt" in ask(*question, "--tenant-key-file", str(key_file)))

@@ -86,6 +86,36 @@ async def test_a_request_is_tried_on_three_pods_at_most():
         assert len(it.seen) == 6
 
 
+@pytest.mark.parametrize("fault", [status(500), crash], ids=["500", "crash"])
+async def test_healthy_pods_that_fail_every_request_are_set_aside_and_taken_back(fault):
+    async with rig(6, policy="least-load") as it:
+        for pod in it.pods[:3]:
+            pod.unscripted = fault
+        await asyncio.gather(*(it.post(chat()) for _ in range(18)))
+        assert await it.metric("router_pods_set_aside") == 3
+        it.seen.clear()
+        assert {(await it.post(chat())).status for _ in range(30)} == {200}
+        assert len(it.seen) <= 33
+
+        it.pods[0].unscripted = answer
+
+        async def is_back():
+            response = await it.post(chat())
+            assert response.status == 200
+            return response.headers["x-warmpod-pod"] == it.pods[0].id
+
+        await eventually(is_back)
+
+
+async def test_pods_are_not_set_aside_for_being_full_nor_left_unused_when_all_fail():
+    async with rig(1) as it:
+        it.script += [status(429)] * 4 + [status(500), status(500), answer] * 2
+        assert [(await it.post(chat())).status for _ in range(10)] == [429] * 4 + [500, 500, 200] * 2
+        assert await it.metric("router_pods_set_aside") == 0
+        it.script += [status(500)] * 3
+        assert [(await it.post(chat())).status for _ in range(4)] == [500, 500, 500, 200]
+
+
 async def test_the_clients_own_mistake_is_not_retried():
     async with rig() as it:
         it.script += [status(400), status(404)]

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from tests.support.processes import free_address
-from tests.support.scripted_pods import ANSWER, CHAT, DONE, EVENT, after, chat, eventually, rig, router, stream
+from tests.support.scripted_pods import ANSWER, CHAT, DONE, EVENT, after, chat, eventually, rig, router, status, stream
 
 TRACEPARENT = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
@@ -83,6 +83,20 @@ async def test_requests_go_only_to_pods_that_serve_their_model():
         async with it.session.get(f"{it.url}/v1/models") as response:
             listed = {entry["id"]: entry["parent"] for entry in (await response.json())["data"]}
         assert listed == {"demo": None, "alias": None, "other": None, "sql": "demo"}
+
+
+async def test_requests_go_only_to_pods_whose_context_holds_them():
+    async with rig([{"context": 100}, {"context": 200}], policy="round-robin") as it:
+        short, long = (pod.id for pod in it.pods)
+
+        async def pods_for(tokens, **fields):
+            body = {"model": "demo", "prompt": [7] * tokens} | fields
+            return {(await it.post(body, "/v1/completions")).headers["x-warmpod-pod"] for _ in range(4)}
+
+        assert await pods_for(99) == await pods_for(90, max_tokens=10) == {short, long}
+        assert await pods_for(100) == await pods_for(90, max_tokens=11) == await pods_for(500) == {long}
+        it.script.append(status(503))
+        assert (await it.post({"model": "demo", "prompt": [7] * 150}, "/v1/completions")).status == 503
 
 
 async def test_an_adapter_can_be_named_as_sglang_wants_it():

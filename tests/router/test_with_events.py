@@ -5,9 +5,10 @@ import time
 
 import pytest
 
+from tests.support.central_indexer import CentralIndexer, stored
 from tests.support.processes import free_endpoint
 from tests.support.scripted_pods import after, eventually, hang, rig
-from warmpod_proto.addresses import Endpoint
+from warmpod_proto.addresses import Address, Endpoint
 from warmpod_proto.events import BlockStored, encode_batch
 from warmpod_proto.framing import make_topic
 from warmpod_proto.publisher import Publisher, PublisherSettings
@@ -104,3 +105,12 @@ async def test_a_request_that_is_not_streamed_leaves_the_queue_on_its_store_even
         assert time.monotonic() < predicted_end
         gate.set()
         await post
+
+
+async def test_a_pod_that_a_remote_indexer_knows_by_another_name_is_reported(caplog):
+    with CentralIndexer() as indexer:
+        await asyncio.to_thread(indexer.wait)
+        await asyncio.to_thread(indexer.publish, "other-name:8000", "demo", stored(range(8)))
+        async with rig(1, indexer=(Address.parse(indexer.grpc),)) as it:
+            await eventually(lambda: f"the indexer lists no pod {it.pods[0].id}" in caplog.text)
+    assert "other-name:8000, give both one address" in caplog.text

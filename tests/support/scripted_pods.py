@@ -97,11 +97,14 @@ def stream(*steps):
 class ScriptedPod:
     """Every inference request, on whichever pod of a group, takes the next act of their common script."""
 
-    def __init__(self, script, seen, models=("demo",), adapters=(), options="", metrics="", root="demo", tls=None):
+    def __init__(
+        self, script, seen, models=("demo",), adapters=(), options="", metrics="", root="demo", tls=None, context=None
+    ):
         self.id = free_address()
         self.spec = f"{'https' if tls else 'http'}://{self.id}{options}"
         self.models, self.adapters, self.root = list(models), list(adapters), root
-        self.health = answer
+        self.context = context
+        self.health = self.unscripted = answer
         self.metrics = metrics
         self._script, self._seen, self._tls = script, seen, tls
         self._runner = None
@@ -125,13 +128,14 @@ class ScriptedPod:
             return web.Response(text=self.metrics)
         if request.raw_path == "/v1/models":
             adapters = [{"id": name, "parent": self.models[0], "root": f"/adapters/{name}"} for name in self.adapters]
-            return web.json_response({"data": [{"id": name, "root": self.root} for name in self.models] + adapters})
+            bases = [{"id": name, "root": self.root, "max_model_len": self.context} for name in self.models]
+            return web.json_response({"data": bases + adapters})
         if request.raw_path in ("/kv_event_sources", "/server_info", "/tokenize") or request.path.endswith("/render"):
             raise web.HTTPNotFound
         seen = Seen(self.id, request.raw_path, request.headers, await request.read())
         self._seen.append(seen)
         try:
-            return await (self._script.popleft() if self._script else answer)(request)
+            return await (self._script.popleft() if self._script else self.unscripted)(request)
         finally:
             seen.ended = True
 

@@ -11,7 +11,7 @@ _SAMPLE_TOKENS = 256
 
 @dataclass(slots=True)
 class TokenAccount:
-    """Prompt tokens routed so far. Each is in exactly one of these."""
+    """Prompt tokens that pods have taken so far. Each is in exactly one of these."""
 
     cached: int = 0
     """Cached on the chosen pod."""

@@ -1,5 +1,6 @@
 """The one object that the router and the simulator drive."""
 
+import functools
 import math
 import random
 from collections.abc import Callable, Iterable, Sequence
@@ -209,7 +210,9 @@ class Dispatcher:
     def _place(self, ticket: Ticket, survey: Survey, ranked: Sequence[Offer], now: float) -> None:
         offer = ranked[0]
         target, score, prompt = offer.target, offer.score, survey.request.prompt
-        ticket.entry = Entry(survey, offer, self._timers[target], self._memory, self._typical, now)
+        best = max(survey.best_hit(), *[other.predicted for other in ranked])
+        count_tokens = functools.partial(self._count_tokens, survey, offer, best)
+        ticket.entry = Entry(survey, offer, self._timers[target], self._memory, self._typical, count_tokens, now)
         ticket.placed, ticket.pod, ticket.rank, ticket.state = True, target.pod, target.rank, offer.state
         ticket.predicted_tokens = offer.predicted
         ticket.fallbacks = [other.target.pod for other in ranked[1 : 1 + _FALLBACKS] if other.target.pod != target.pod]
@@ -218,16 +221,17 @@ class Dispatcher:
             ticket.indexed_tokens = score.cached_tokens
         if score and score.state is not PodState.ESTIMATED:
             target.silence.note_sent(survey.keys, score.seq)
-        if survey.request.retry:
-            return
-        if not has_tokens or survey.request.scores is None:
+
+    def _count_tokens(self, survey: Survey, offer: Offer, best: int) -> None:
+        """Only for a prompt that its pod has taken: one that was refused was never cached, and so never evicted."""
+        prompt = survey.request.prompt
+        if prompt is None or prompt.estimated or survey.request.scores is None:
             self.account.not_scorable += survey.tokens
             return
-        best = max(survey.best_hit(), *[other.predicted for other in ranked])
         seen = self._seen.visit(survey.keys, best // survey.block_size) * survey.block_size
-        if prompt and not prompt.reads_cache:
+        if not prompt.reads_cache:
             seen = 0
-        self.account.record(survey.tokens, offer.predicted, best, seen - seen % (target.block_size or 1))
+        self.account.record(survey.tokens, offer.predicted, best, seen - seen % (offer.target.block_size or 1))
 
     def _changed(self, ticket: Ticket, now: float) -> None:
         if ticket.held:

@@ -37,3 +37,5 @@ class Explanation(msgspec.Struct, kw_only=True):
     """Cheapest first."""
     divergence: Divergence | None
     """None for a prompt that cannot be scored."""
+    salts_by_key: bool = False
+    """If so, a real request has its caller's salt, which the explained one must bring itself."""

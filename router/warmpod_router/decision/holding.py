@@ -16,8 +16,8 @@ from warmpod_router.decision.speeds import Typical
 from warmpod_router.decision.target import Target
 from warmpod_router.decision.ticket import Ticket
 
-_AGEING = 0.1
-"""A request that is one second costlier than another is passed by it only if it came under ten seconds earlier."""
+_AGEING = 0.2
+"""A request that is one second costlier than another is passed by it only if it came under five seconds earlier."""
 _UNHELD_WORK = 0.16  # A shorter prefill delays others too little to be worth an idle moment of the pod.
 _LEAD_STEPS = 0.8
 _LONGEST_DELAY = 0.25

@@ -1,7 +1,7 @@
 """Keeps the books of every placed request: its load, its prefix, and what its timing teaches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.decision.memory import PrefixMemory
@@ -21,10 +21,18 @@ class Entry:
     """A request on its target, from the moment of choice until it ends."""
 
     def __init__(
-        self, survey: Survey, offer: Offer, timer: Timer, memory: PrefixMemory, typical: Typical, now: float
+        self,
+        survey: Survey,
+        offer: Offer,
+        timer: Timer,
+        memory: PrefixMemory,
+        typical: Typical,
+        on_prefilled: Callable[[], None],
+        now: float,
     ) -> None:
         request, target = survey.request, offer.target
         self._target, self._timer, self._memory, self._typical = target, timer, memory, typical
+        self._on_prefilled = on_prefilled
         self._keys = survey.keys
         self._scored = request.prompt is not None
         text_only = request.prompt is not None and request.prompt.estimated
@@ -103,6 +111,7 @@ class Entry:
             # Only now, since a prompt that the engine refuses may be of any length.
             self._typical.prompt_tokens.add(self._booking.tokens)
             self._typical.prefill_seconds.add(self._booking.seconds)
+            self._on_prefilled()
 
     def _count_distinct(self, unkeyed_tokens: int) -> None:
         target, memory = self._target, self._memory

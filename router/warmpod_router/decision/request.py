@@ -26,7 +26,7 @@ class Request:
     size_hint: int = 0
     """A guess at the number of prompt tokens, for a request without a prompt."""
     retry: bool = False
-    """A retry is never held, and its tokens are not accounted for again."""
+    """A retry is never held."""
 
 
 class Usage(NamedTuple):

@@ -7,6 +7,7 @@ import pytest
 from tests.router.decision.desk import Desk, text
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
+from warmpod_router.decision.account import TokenAccount
 from warmpod_router.decision.memory import EVENT_GRACE_SECONDS
 from warmpod_router.decision.request import Usage
 
@@ -150,4 +151,11 @@ def test_every_prompt_token_is_accounted_for_once():
     assert account_of(prompt, {"a": 2048}, to="b") == {"evicted": 2048, "never_seen": 1}
     assert account_of(prompt, scores=None) == {"not_scorable": 2049}
     assert account_of(1, prompt=None, size_hint=70) == {"not_scorable": 70}
-    assert account_of(prompt, retry=True) == {}
+
+
+def test_a_prompt_that_its_pod_refuses_is_neither_counted_nor_later_called_evicted():
+    desk, prompt = Desk(), text(2049)
+    for _ in range(2):
+        desk.choose(prompt).finish(desk.now, failed=True)
+    desk.serve(prompt, retry=True)
+    assert desk.dispatcher.account == TokenAccount(never_seen=2049)
