@@ -148,7 +148,7 @@ def test_a_costly_request_is_not_passed_for_ever(busy):
     while costly.held:
         if cheap in busy.wake():
             cheap = busy.choose(5000)
-    assert 6 < costly.held_seconds < 30
+    assert 3 < costly.held_seconds < 15
 
 
 def test_a_held_request_moves_to_a_pod_that_comes_free():
