@@ -56,8 +56,20 @@ def run(arguments: Sequence[str]) -> int:
     for position, (name, command) in enumerate(COMMANDS.items()):
         chosen = name in arguments[:1] or (name in arguments and arguments[0].startswith("-"))
         app.command(_handler(command) if chosen else lambda: 0, name=name, help=command.summary, sort_key=position)
+        if chosen:
+            arguments = _with_dash_as_value(arguments, command_options(command))
     handler, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False, verbose=False)
     return handler(*bound.args, **bound.kwargs) or 0
+
+
+def _with_dash_as_value(arguments: Sequence[str], options: Sequence[Option]) -> list[str]:
+    """cyclopts takes a lone `-` for a flag. Were leading hyphens allowed, a misspelt flag would pass for a value."""
+    words = list(arguments)
+    flag = next((option.flag for option in options if "stdin" in option.markers), None)
+    if flag and "-" in words and "--" not in words[: (at := words.index("-"))]:
+        start = at - 1 if words[at - 1] == flag else at
+        words[start : at + 1] = [f"{flag}=-"]
+    return words
 
 
 def load_settings(command: Command, flags: Mapping[str, Given], environment: Mapping[str, str]) -> tuple[Any, Any]:

@@ -1,7 +1,8 @@
 """The base of every command's settings.
 
 A field is written `name: Annotated[type, "Help."] = default`, and becomes the flag `--name`, the YAML key `name` and
-the variable `WARMPOD_NAME`. After the help may come the markers "positive" (0 is refused) and "positional".
+the variable `WARMPOD_NAME`. After the help may come the markers "positive" (0 is refused), "positional", and
+"stdin" (a lone `-` is its value).
 """
 
 from dataclasses import dataclass

@@ -69,6 +69,7 @@ class SimulateSettings(Setup):
         "A Mooncake JSONL file (- reads standard input), or a built-in workload: "
         "shared-prefix, chat, agents, adapters, hot-prefix or unshared.",
         "positional",
+        "stdin",
     ]
     policy: Annotated[tuple[PolicyName, ...], "The policies to compare. All of them by default."] = ()
     requests: Annotated[

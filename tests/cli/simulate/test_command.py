@@ -1,7 +1,11 @@
+import gzip
 import json
 import logging
+import subprocess
+import sys
 
 import pytest
+from cyclopts import CycloptsError
 
 from warmpod.cli import run
 from warmpod.simulate.settings import Goal
@@ -85,6 +89,18 @@ def test_the_plot_has_a_line_per_policy_and_the_bound(simulate, tmp_path):
     simulate(*SMALL, "--policy", "fastest", "--policy", "weighted", "--plot", tmp_path / "load.svg")
     picture = (tmp_path / "load.svg").read_text()
     assert all(label in picture for label in ("fastest", "weighted", "one pooled cache", "requests per second"))
+
+
+@pytest.mark.parametrize("words", [["-", "--json"], ["--json", "--trace", "-"]])
+def test_a_dash_reads_standard_input(words):
+    trace = gzip.compress(b'{"timestamp": 0, "input_length": 700, "output_length": 5, "hash_ids": [0, 1]}\n' * 2)
+    command = [sys.executable, "-m", "warmpod", "simulate", *words, "--policy", "fastest"]
+    assert json.loads(subprocess.check_output(command, input=trace))["requests"] == 2
+
+
+def test_a_misspelt_flag_does_not_pass_for_the_trace():
+    with pytest.raises(CycloptsError, match=r"Unknown option.*--polcy.*--policy"):
+        run(["simulate", "--polcy", "fastest", "-"])
 
 
 def test_a_prompt_longer_than_the_cache_is_cut_with_a_warning(simulate, caplog):
