@@ -39,13 +39,13 @@ def run(settings: SimulateSettings) -> int:
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         study = _Study(traffic, settings, progress)
-        bound = study.bound(settings.pods)
         rows = [study.search(policy, settings.slo) if settings.slo else study.row(policy) for policy in policies]
         curves = {str(policy): study.curve(policy) for policy in policies if settings.plot}
+        bound = study.bound(settings.pods)
     if settings.json:
         print(*(report.json_line(row, settings) for row in rows), sep="\n")
     else:
-        report.print_table(rows, bound, traffic, settings)
+        report.print_table(rows, traffic, settings)
     if settings.plot:
         label = "requests per second" if traffic.duration else "speed"
         plot.draw(

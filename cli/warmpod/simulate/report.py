@@ -43,7 +43,7 @@ def describe(traffic: Traffic, settings: SimulateSettings) -> str:
     return f"Simulated: {traffic.name}, {len(traffic.arrivals):,} requests, {pods} of {settings.cache_tokens:,} tokens"
 
 
-def print_table(rows: Sequence[Row], bound: Result, traffic: Traffic, settings: SimulateSettings) -> None:
+def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSettings) -> None:
     goal, finds_speed = settings.slo, settings.slo is not None and settings.find == "load"
     heading = describe(traffic, settings)
     if traffic.duration and not finds_speed:
@@ -64,12 +64,14 @@ def print_table(rows: Sequence[Row], bound: Result, traffic: Traffic, settings: 
             table.add_row(
                 row.policy, *[value] * len(found), *_cells(row.result), *[f"{row.result.refused:,}"] * refusals
             )
-    table.add_row(bound.policy, *["" if finds_speed else str(settings.pods)] * len(found), *_cells(bound), style="dim")
+    bounds = {row.pods: row.bound for row in rows if row.result} or {rows[0].pods: rows[0].bound}
+    for pods, bound in sorted(bounds.items()):
+        table.add_row(bound.policy, *["" if finds_speed else str(pods)] * len(found), *_cells(bound), style="dim")
     console = Console(highlight=False)
     console.print(Text(heading), soft_wrap=True)
     console.print(table)
     console.print("Times are in seconds. TTFT is the time to first token; e2e is to the last.", style="dim")
-    console.print("The last row is the bound: all caches as one, and no request ever waits.", style="dim")
+    console.print("One pooled cache is the bound: all caches as one, and no request ever waits.", style="dim")
 
 
 def _cells(result: Result) -> list[str]:

@@ -77,6 +77,13 @@ def test_slo_finds_the_fewest_pods(simulate):
     assert found["ttft_p90"] <= 2 < fewer["ttft_p90"]
 
 
+def test_the_bound_has_as_many_pods_as_were_found(simulate):
+    options = ["agents", "--requests", "30", "--cache-tokens", "40000", "--policy", "fastest"]
+    found, bound = (line.split() for line in simulate(*options, "--slo", "p90=100", "--find", "pods") if "%" in line)
+    _, alone = (line.split() for line in simulate(*options, "--pods", 1) if "%" in line)
+    assert (found[1], bound[3], bound[4:]) == ("1", "1", alone[3:])
+
+
 @pytest.mark.parametrize(("find", "key"), [("load", "speed"), ("pods", "pods")])
 def test_a_goal_out_of_reach_is_said_to_be(simulate, find, key):
     options = [*SMALL, "--policy", "fastest", "--slo", "1ms", "--find", find]
