@@ -33,7 +33,7 @@ def check_can_plot(path: Path) -> None:
     if not path.parent.is_dir():
         raise UsageError(f"--plot: there is no folder {path.parent}")
     if importlib.util.find_spec("matplotlib") is None:
-        raise UsageError("--plot needs matplotlib. Install it with: pip install matplotlib")
+        raise UsageError('--plot needs the plot extra: run pip install ".[plot]" in a clone')
 
 
 def draw(path: Path, title: str, load_label: str, curves: Mapping[str, Mapping[float, Result]], bound: Result) -> None:
