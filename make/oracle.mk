@@ -6,7 +6,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 .PHONY: oracle
 oracle: $(ORACLE)/.ready
 
-$(ORACLE)/.ready: make/oracle.mk
+$(ORACLE)/.ready: make/oracle.mk | dev
 	$(BIN)/python -c 'import torch'
 	$(BIN)/python -m venv --clear --without-pip $(ORACLE)
 	$(BIN)/python $(SITE_PACKAGES) > "$$($(ORACLE)/bin/python $(SITE_PACKAGES))/main-venv.pth"

@@ -21,5 +21,5 @@ $(VLLM)/.ready:
 		> $(VLLM_SITE)/vllm-$(VLLM_VERSION)+cpu.dist-info/METADATA
 	touch $@
 
-test-vllm: vllm
+test-vllm: dev vllm
 	$(BIN)/pytest -s tests/vllm/real_vllm.py
