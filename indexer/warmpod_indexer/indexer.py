@@ -93,6 +93,8 @@ class Indexer:
     def _on_change(self, pod: Pod, change: Change) -> None:
         if change in (Change.ADDED, Change.SOURCES):
             self._streams.add_pod(pod.spec)
+        if change in (Change.HEALTHY, Change.EJECTED, Change.SOURCES):
+            self._streams.set_healthy(pod.id, pod.healthy)
         if change in (Change.MODELS, Change.SOURCES) and pod.models:
             self._streams.set_models(pod.id, pod.models)
         elif change is Change.REMOVED:

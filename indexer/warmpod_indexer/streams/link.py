@@ -22,6 +22,8 @@ log = ThrottledLog(__name__)
 
 _CHECK_SECONDS, _SILENT_CHECKS = 0.5, 3
 _FETCHES_AT_ONCE = 256
+_CONNECT_SECONDS = 10.0
+"""How long after an engine is up its event socket may take. Loading a model can take any time before that."""
 
 
 class Fetches:
@@ -60,7 +62,9 @@ class Link:
         self.stream = stream
         self.inlet: Inlet | None = None
         self.connection: int | None = None
-        self._dialled = self._connected = self._closed = False
+        self._dialled: Endpoint | None = None
+        self._connected = self._closed = self._engine_up = False
+        self._connect_by: float | None = None
         self._fetches = fetches
         self._replay = replay
         self._on_change = on_change
@@ -77,7 +81,13 @@ class Link:
         return self._connected or not self._dialled
 
     def dial(self, events: Endpoint, refuse: Callable[[Refusal], None]) -> None:
-        self.inlet, self._dialled = Inlet(self._fetches.sockets, events, self, refuse, binds=False), True
+        self.inlet, self._dialled = Inlet(self._fetches.sockets, events, self, refuse, binds=False), events
+
+    def set_engine_up(self, up: bool) -> None:
+        """Whether the engine answers over HTTP. Each time that it comes up, a wrong event port is reported once."""
+        if up != self._engine_up:
+            self._engine_up = up
+            self._connect_by = time.monotonic() + _CONNECT_SECONDS if up and not self._reachable else None
 
     def close(self) -> None:
         self._closed = True
@@ -89,6 +99,14 @@ class Link:
         if not self._closed:
             self.stream.tick(time.monotonic(), probe_interval)
             self.follow_up()
+            if self._connect_by is not None and time.monotonic() > self._connect_by:
+                self._connect_by = None
+                log.warning(
+                    "%s is up, but its events at %s cannot be reached. Check the port (events= in --pod, "
+                    "--pod-events-port, or a sidecar's --engine-events), or run warmpod doctor",
+                    self.stream,
+                    self._dialled,
+                )
 
     def on_message(self, message: Message, connection: int) -> None:
         stream = self.stream
@@ -101,7 +119,7 @@ class Link:
             self.follow_up()
 
     def on_connect(self) -> None:
-        self._connected = True
+        self._connected, self._connect_by = True, None
         self.stream.connected(time.monotonic())
         self.follow_up()
 

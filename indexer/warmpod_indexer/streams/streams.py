@@ -103,6 +103,10 @@ class Streams:
     def set_models(self, pod: str, models: ServedModels) -> None:
         set_models(self._index, pod, models, self._links.get(pod, {}).values())
 
+    def set_healthy(self, pod: str, healthy: bool) -> None:
+        for link in self._links.get(pod, {}).values():
+            link.set_engine_up(healthy)
+
     def suspect(self, pod: str, started_at: float | None = None) -> None:
         """The pod has just failed a health check, or is a new process, which started at `started_at` (Unix time)."""
         for link in self._links.get(pod, {}).values():

@@ -1,19 +1,24 @@
 """How events get in: topics, ranks, limits and pods that come and go."""
 
+import asyncio
 import socket
 from contextlib import AsyncExitStack
 
 import pytest
 from prometheus_client import CollectorRegistry
 
+from tests.support.engines import worker
 from tests.support.events import POD, ScriptedEngine, intake, tokens, until
-from tests.support.processes import free_endpoint, free_port
+from tests.support.processes import free_address, free_endpoint, free_port
 from warmpod_indexer.index import Index
 from warmpod_indexer.pods import PodSpec, ServedModels
-from warmpod_indexer.streams import streams
+from warmpod_indexer.server import serve
+from warmpod_indexer.settings import IndexerSettings
+from warmpod_indexer.streams import link, streams
 from warmpod_indexer.streams.settings import StreamSettings
-from warmpod_proto.addresses import Endpoint
+from warmpod_proto.addresses import Address, Endpoint
 from warmpod_proto.errors import UsageError
+from warmpod_proto.logs import ThrottledLog
 
 
 def refused(indexer, reason):
@@ -31,6 +36,19 @@ async def test_a_dialled_pod_may_use_any_topic(topic):
         assert indexer.hit(tokens(1)) == 12
         assert not indexer.index.serves("other")
         assert indexer.streams.ready()
+
+
+async def test_a_wrong_event_port_is_named_once_and_only_when_its_pod_is_up(monkeypatch, caplog):
+    monkeypatch.setattr(link, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(link, "log", ThrottledLog(link.__name__, interval=0))
+    right, wrong, starting = (free_endpoint() for _ in range(3))
+    async with worker(events=Endpoint.parse(right)) as sound, worker() as astray:
+        pods = f"{sound},events={right}", f"{astray},events={wrong}", f"http://{free_address()},events={starting}"
+        http, grpc = (Address.parse(free_address()) for _ in range(2))
+        async with serve(IndexerSettings(pod=tuple(map(PodSpec.parse, pods)), http=http, grpc=grpc)):
+            await until(lambda: wrong in caplog.text, 5)
+            await asyncio.sleep(0.2)
+    assert [caplog.text.count(endpoint) for endpoint in (right, wrong, starting)] == [0, 1, 0]
 
 
 async def test_a_pod_without_events_is_estimated():

@@ -17,11 +17,13 @@ from aiohttp import web
 from tests.support.events import MODEL, POD, ScriptedEngine, intake, tokens, until
 from tests.support.processes import answers_ok, free_address, free_endpoint, warmpod
 from warmpod_indexer.pods import PodSpec
+from warmpod_indexer.streams import link
 from warmpod_indexer.streams.snapshot import Snapshot
 from warmpod_proto.addresses import Address, Endpoint
 from warmpod_proto.errors import UsageError
 from warmpod_proto.events import BlockStored, encode_batch
 from warmpod_proto.http import json_response, listening
+from warmpod_proto.logs import ThrottledLog
 from warmpod_worker.sidecar.server import serve
 from warmpod_worker.sidecar.settings import SidecarSettings
 
@@ -228,3 +230,15 @@ def test_wrong_settings_name_their_cause(options, complaint):
     sound = {"engine": "http://127.0.0.1:8000", "engine_events": Endpoint.parse("tcp://127.0.0.1:5557")}
     with pytest.raises(UsageError, match=complaint):
         SidecarSettings(**sound | {"events": Endpoint.parse("tcp://127.0.0.1:5757")} | options)
+
+
+async def test_a_wrong_engine_port_is_named_once_and_only_when_the_engine_is_up(url, monkeypatch, caplog):
+    monkeypatch.setattr(link, "_CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(link, "log", ThrottledLog(link.__name__, interval=0))
+    starting = SidecarSettings(engine=f"http://{free_address()}", engine_events=endpoint(), events=endpoint())
+    wrong = SidecarSettings(engine=url, engine_events=endpoint(), events=endpoint())
+    async with serve(starting), serve(wrong):
+        await until(lambda: "--engine-events" in caplog.text, 5)
+        await asyncio.sleep(0.25)
+    (warning,) = (message for message in caplog.messages if "--engine-events" in message)
+    assert str(wrong.engine_events) in warning

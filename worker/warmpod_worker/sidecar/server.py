@@ -105,6 +105,8 @@ async def _follow_models(calls: EngineCalls, url: str, index: Index, pod: str, r
         else:
             if (models := served_models(reply.body)) is None:
                 log.warning("%s/v1/models answers %d with no model. Is --engine-api-key-file right?", url, reply.status)
+        for rank in ranks:
+            rank.link.set_engine_up(models is not None)
         if models is not None:
             set_models(index, pod, models, [rank.link for rank in ranks])
         await asyncio.sleep(_MODELS_SECONDS if models else _FIRST_MODELS_SECONDS)
