@@ -52,6 +52,14 @@ def redis_errors() -> tuple[type[Exception], ...]:
     return RedisError, OSError, ValueError
 
 
+def describe_error(error: BaseException) -> str:
+    from redis.exceptions import AuthenticationError
+
+    if isinstance(error, AuthenticationError):
+        return "its password is missing or wrong. Give it with --redis-password-file"
+    return str(error) or type(error).__name__
+
+
 def connect(settings: RedisSettings) -> "Redis":
     """A client that connects on first use, gives up quickly and never retries. Close it with `aclose()`."""
     from redis.asyncio import Redis

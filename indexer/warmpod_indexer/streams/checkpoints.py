@@ -104,4 +104,6 @@ class Checkpoints:
     def _failed(self, action: str, error: Exception) -> None:
         self._failed_at = time.monotonic()
         self._results.labels("failed").inc()
-        log.warning("Cannot %s checkpoints in Redis, and going on without: %s", action, error)
+        log.warning(
+            "Cannot %s checkpoints in Redis, and going on without: %s", action, redis_client.describe_error(error)
+        )

@@ -5,8 +5,10 @@ import pytest
 from tests.support.certificates import Authority
 from tests.support.events import POD, ScriptedEngine, intake, tokens, until
 from tests.support.redis_server import RedisServer
+from warmpod_indexer.streams import checkpoints
 from warmpod_indexer.streams.checkpoints import Checkpoints
 from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
+from warmpod_proto.logs import ThrottledLog
 
 KEY = "warmpod:checkpoint:v1:127.0.0.1%3A1:0"
 
@@ -139,3 +141,13 @@ async def test_tls_and_a_password(engine, tmp_path):
         for left_out in ("redis_ca_file", "redis_password_file"):
             async with intake(engine.spec(), **options | {left_out: None}) as refused:
                 await until(lambda: refused.count("checkpoints", result="failed"))
+
+
+@pytest.mark.parametrize("user", ["", ":hunter2@"])
+async def test_a_missing_or_wrong_password_names_the_flag(engine, user, monkeypatch, caplog):
+    monkeypatch.setattr(checkpoints, "log", ThrottledLog(checkpoints.__name__))
+    with RedisServer("--requirepass", "another") as server:
+        async with intake(engine.spec(), redis=server.url.replace("//", f"//{user}")) as refused:
+            await until(lambda: refused.count("checkpoints", result="failed"))
+    assert "--redis-password-file" in caplog.text
+    assert "hunter2" not in caplog.text
