@@ -116,4 +116,9 @@ def _client_for(settings: DiscoverySettings) -> AsyncClient:
         config = KubeConfig.from_file(path) if path else KubeConfig.from_service_account(SERVICE_ACCOUNT)
         return AsyncClient(config, namespace=settings.namespace)
     except (ConfigError, OSError, yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError) as error:
-        raise UsageError(f"cannot use the Kubernetes credentials in {path or SERVICE_ACCOUNT}: {error}") from error
+        cause = str(error)
+        if isinstance(error, yaml.MarkedYAMLError):  # Its text quotes the line, which may hold a token.
+            cause = "it is not valid YAML" + (f" at line {error.problem_mark.line + 1}" if error.problem_mark else "")
+        elif path and isinstance(error, LookupError | TypeError | AttributeError):
+            cause = "it is empty, or not a kubeconfig"
+        raise UsageError(f"cannot use the Kubernetes credentials in {path or SERVICE_ACCOUNT}: {cause}") from None

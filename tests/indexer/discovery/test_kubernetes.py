@@ -261,6 +261,21 @@ def test_unusable_credentials_are_refused_at_start(tmp_path, content):
         discover(DiscoverySettings(selector="app=vllm", kubeconfig=path), print)
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "it is empty, or not a kubeconfig"),
+        ("- a", "it is empty, or not a kubeconfig"),
+        ("kind: Pod", "it is empty, or not a kubeconfig"),
+        ("users:\n- token: hunter2: x", "it is not valid YAML at line 2"),
+    ],
+)
+def test_a_file_that_is_no_kubeconfig_is_said_to_be_and_is_not_quoted(tmp_path, content, cause):
+    (path := tmp_path / "config").write_text(content)
+    with pytest.raises(UsageError, match=f"{path}: {cause}$"):
+        discover(DiscoverySettings(selector="app=vllm", kubeconfig=path), print)
+
+
 def test_outside_a_pod_no_cluster_is_guessed(monkeypatch):
     monkeypatch.delenv("KUBECONFIG", raising=False)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
