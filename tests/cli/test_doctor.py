@@ -302,6 +302,15 @@ async def test_a_sidecar_whose_engine_publishes_nothing(start, events):
     assert "events-off" in causes
 
 
+@pytest.mark.parametrize("central", [False, True])
+async def test_a_sidecar_that_dials_the_wrong_port(start, events, central):
+    url = await start(worker(events=(inner := port())))
+    outlet = {"events_to": (events,)} if central else {"events": events}
+    await start(sidecar(SidecarSettings(engine=url, engine_events=port(), **outlet)))
+    report = await doctor(url if central else f"{url},events={events}", events=events if central else None, wait=0.25)
+    assert f"--engine-events {inner}" in fixes(report)
+
+
 async def test_large_blocks_that_the_engine_does_not_report(start, events):
     url = await start(front(await start(worker(events=events, block_size=528)), hidden=("/metrics",)))
     report = await doctor(f"{url},events={events}", wait=4)

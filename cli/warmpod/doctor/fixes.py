@@ -43,6 +43,12 @@ class Fixes:
         fix = "If a sidecar holds that port, the engine's --kv-events-config must bind the sidecar's --engine-events."
         return Cause(Code.EVENTS_OFF, fix)
 
+    def unless_sidecar(self, cause: Cause, bound: int) -> Cause:
+        """`cause` would bypass a sidecar, which may only be dialling another port than the engine has `bound`."""
+        outlet = f" and --events-to {self._central_from_pod}" if self.central else ""
+        fix = f"If the pod has a sidecar, give that --engine-events tcp://127.0.0.1:{bound}{outlet}."
+        return Cause(cause.code, f"{fix} Otherwise: {cause.fix}")
+
     def bind_connect(self) -> Cause:
         wanted = "connect to the router, and not bind" if self.central else "bind, and not connect"
         rule = "" if self.facts.engine is Engine.WORKER else " An endpoint with `*` binds, and any other connects."
@@ -103,6 +109,11 @@ class Fixes:
         endpoint = self.pod.replay or self.facts.replay
         return endpoint.address.port if endpoint else self._events_port + _REPLAY_OFFSET
 
+    @property
+    def _central_from_pod(self) -> str:
+        anywhere = self.central and self.central.address.host in ANY_HOST
+        return f"tcp://ROUTER_HOST:{self._events_port}" if anywhere else str(self.central)
+
     def _on_pod(self, port: int) -> str:
         return f"{self.pod.id.rpartition(':')[0]}:{port}"
 
@@ -110,9 +121,7 @@ class Fixes:
         return f"{self.pod.url},events=tcp://{self._on_pod(port)}"
 
     def _event_flags(self) -> str:
-        central = str(self.central)
-        if self.central and self.central.address.host in ANY_HOST:
-            central = f"tcp://ROUTER_HOST:{self._events_port}"
+        central = self._central_from_pod
         if self.facts.engine is Engine.WORKER:
             return f"--events-to {central}" if self.central else f"--events tcp://{self._on_pod(self._events_port)}"
         config: dict[str, object] = {"enable_kv_cache_events": True} if self.facts.engine is Engine.VLLM else {}

@@ -107,7 +107,9 @@ def _dialled_silence(fixes: Fixes, dialled: Endpoint, link: Link | None, caching
     if not facts.binds or (facts.events == given and link is Link.NOT_A_PUBLISHER):
         return failure(f"{evidence} The engine connects to {facts.events}.", fixes.bind_connect(), *key)
     if port != given.address.port:
-        return failure(f"{evidence} The engine binds port {port}.", fixes.wrong_port(port), *key)
+        cause = fixes.wrong_port(port)
+        cause = fixes.unless_sidecar(cause, port) if link is Link.SUBSCRIBED else cause
+        return failure(f"{evidence} The engine binds port {port}.", cause, *key)
     if link is Link.CLOSED:
         return failure(f"{evidence} The engine says that it binds that port.", fixes.blocked())
     return failure(evidence, *(key or caching or [fixes.wrong_port()]))
@@ -119,7 +121,8 @@ def _central_silence(fixes: Fixes, central: Endpoint, caching: list[Cause], topi
         topic = [] if topics_seen else [fixes.wrong_topic()]
         return failure(evidence, fixes.events_off(), fixes.bind_connect(), fixes.wrong_port(), *topic, *caching)
     if facts.binds:
-        return failure(f"{evidence} The engine binds {facts.events}.", fixes.bind_connect())
+        cause = fixes.unless_sidecar(fixes.bind_connect(), facts.events.address.port)
+        return failure(f"{evidence} The engine binds {facts.events}.", cause)
     evidence += f" The engine connects to {facts.events}."
     if fixes.central and facts.events.address.port != fixes.central.address.port:
         return failure(evidence, fixes.wrong_port())
