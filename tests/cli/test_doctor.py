@@ -1,5 +1,6 @@
 """Each diagnosis, from a pod that really has the fault."""
 
+import asyncio
 import json
 import shlex
 from contextlib import AsyncExitStack
@@ -12,6 +13,7 @@ from tests.support.fleet import INSTANT, Worker, workers
 from tests.support.processes import free_address, free_endpoint, warmpod
 from warmpod.doctor.rounds import examine_fleet
 from warmpod.doctor.settings import DoctorSettings
+from warmpod_indexer.client.asynchronous import AsyncClient
 from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.server import serve as indexer
 from warmpod_indexer.settings import IndexerSettings
@@ -309,6 +311,17 @@ async def test_a_sidecar_that_dials_the_wrong_port(start, events, central):
     await start(sidecar(SidecarSettings(engine=url, engine_events=port(), **outlet)))
     report = await doctor(url if central else f"{url},events={events}", events=events if central else None, wait=0.25)
     assert f"--engine-events {inner}" in fixes(report)
+
+
+async def test_an_indexer_that_dials_the_pod_by_another_address(start, events):
+    url, grpc = await start(worker(events=events)), Address.parse(free_address())
+    other = PodSpec.parse(f"{url.replace('127.0.0.1', 'localhost')},events={events}")
+    await start(indexer(IndexerSettings(pod=(other,), grpc=grpc, http=Address.parse(free_address()))))
+    async with AsyncClient(str(grpc)) as client:
+        while not any(pod.models for pod in await client.pods()):
+            await asyncio.sleep(0.01)
+    assert codes(report := await doctor(url, indexer=(grpc,))) == [["wrong-address"]]
+    assert other.id in fixes(report) and url[7:] in fixes(report)
 
 
 async def test_large_blocks_that_the_engine_does_not_report(start, events):

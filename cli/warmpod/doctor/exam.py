@@ -143,7 +143,10 @@ class Exam:
                 sighting, rank
             )
         if sighting.pod is not None and not wiring.is_name_of(self._spec, sighting.pod):
-            return failure(f"The indexer credits its events to {sighting.pod}.", self._fixes.wrong_topic())
+            # The topic of an engine that binds plays no part.
+            topic = [] if self._facts.binds else [self._fixes.wrong_topic()]
+            evidence = f"The indexer credits its events to {sighting.pod}."
+            return failure(evidence, *topic, self._fixes.wrong_address(sighting.pod))
         return self._other_rank(sighting, rank)
 
     def _other_rank(self, sighting: Sighting, rank: int) -> Finding | None:

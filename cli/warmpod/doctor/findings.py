@@ -14,6 +14,7 @@ class Code(StrEnum):
     BIND_CONNECT = "bind-connect"
     WRONG_PORT = "wrong-port"
     WRONG_TOPIC = "wrong-topic"
+    WRONG_ADDRESS = "wrong-address"
     WRONG_KEY = "wrong-curve-key"
     BLOCKED = "blocked"
     PREFIX_CACHING_OFF = "prefix-caching-off"

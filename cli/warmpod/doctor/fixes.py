@@ -67,6 +67,10 @@ class Fixes:
             return Cause(Code.WRONG_TOPIC, f"Start the worker with --topic {shlex.quote(self._topic)}")
         return Cause(Code.WRONG_TOPIC, f"Start it with {self._event_flags()}")
 
+    def wrong_address(self, credited: str) -> Cause:
+        fix = f"Give the pod one address, {self.pod.id} or {credited}, in the router's and the indexer's --pod"
+        return Cause(Code.WRONG_ADDRESS, f"{fix}, and in any sidecar's --pod-id.")
+
     def blocked(self) -> Cause:
         return Cause(Code.BLOCKED, "Open the event port in the firewall or NetworkPolicy, and start any sidecar.")
 
