@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
+from tests.support.certificates import Authority
 from tests.support.chats import model_folder, smol_folder
 from tests.support.engines import event_relay, front, worker
 from tests.support.fleet import INSTANT, Worker, workers
@@ -19,6 +20,8 @@ from warmpod_indexer.server import serve as indexer
 from warmpod_indexer.settings import IndexerSettings
 from warmpod_indexer.tokens.settings import TokenizerChoice
 from warmpod_proto.addresses import Address, Endpoint
+from warmpod_router.server import serve as router_server
+from warmpod_router.settings import RouterSettings
 from warmpod_worker.settings import AdapterOption
 from warmpod_worker.sidecar.server import serve as sidecar
 from warmpod_worker.sidecar.settings import SidecarSettings
@@ -264,6 +267,22 @@ async def test_a_taken_port_with_nobody_to_ask_is_a_warning(start, events):
     assert [cause.code for finding in report.findings for cause in finding.causes] == ["events-unseen"]
     astray = await start(worker(events_to=(port(),)))
     assert codes(await doctor(astray, events=events, admin=Address.parse(free_address()))) == [["wrong-port"]]
+
+
+async def test_a_guarded_router_gets_the_flag_that_is_missing(start, events, tmp_path):
+    authority, token, admin = Authority(tmp_path), tmp_path / "token", Address.parse(free_address())
+    token.write_text("t")
+    cert, key = authority.issue("router")
+    url = await start(worker(events_to=(events,)))
+    guards = {"tls_cert_file": cert, "tls_key_file": key, "admin_token_file": token}
+    listeners = {"listen": Address.parse(free_address()), "admin": admin, "events": events}
+    await start(router_server(RouterSettings(pod=(PodSpec.parse(url),), **listeners, **guards)))
+    given = {}
+    for name, path in (("ca_file", authority.ca_file), ("admin_token_file", token)):
+        (finding,) = (await doctor(url, events=events, admin=admin, **given)).findings
+        assert f"--{name.replace('_', '-')}" in finding.causes[0].fix
+        given[name] = path
+    assert (await doctor(url, events=events, admin=admin, **given)).findings == []
 
 
 async def test_an_event_port_that_is_bound_but_out_of_reach(start, events):

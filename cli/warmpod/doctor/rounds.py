@@ -83,19 +83,21 @@ async def _central(settings: DoctorSettings, sockets: EventSockets, general: lis
     endpoint, ranks = settings.events, settings.ranks if settings.events else None
     async with contextlib.AsyncExitStack() as stack:
         client = await stack.enter_async_context(_client(settings))
+        unbound = ""
         problem = await _problem_with(client) if settings.indexer or settings.admin else None
         if endpoint and (problem or not (settings.indexer or settings.admin)):
             try:
                 subscriber = await stack.enter_async_context(sockets.subscribed(endpoint, settings.ranks, bind=True))
             except zmq.ZMQError as error:
                 problem = problem or await _problem_with(client)
-                problem = problem and f"{endpoint} cannot be bound ({os.strerror(error.errno or 0)}), and {problem}"
+                unbound = f"{endpoint} cannot be bound ({os.strerror(error.errno or 0)}), and "
             else:
                 yield Central(endpoint, ranks, subscriber)
                 return
         if problem:
-            fix = "Name the running router with --admin, or the indexer with --indexer, and give its token file."
-            general.append(warning(f"Events were not checked: {problem}.", Cause(Code.EVENTS_UNSEEN, fix)))
+            evidence = f"{unbound}the running indexer cannot be asked: {problem.message.rstrip('.')}"
+            cause = Cause(Code.EVENTS_UNSEEN, _way_in(settings, problem))
+            general.append(warning(f"Events were not checked: {evidence}.", cause))
         yield Central(endpoint, ranks, None if problem else RunningIndexer(client))
 
 
@@ -109,9 +111,19 @@ def _client(settings: DoctorSettings) -> AsyncClient:
     return AsyncClient(f"{'https' if tls else 'http'}://{address}", token=token, tls=tls)
 
 
-async def _problem_with(client: AsyncClient) -> str | None:
+async def _problem_with(client: AsyncClient) -> ClientError | None:
     try:
         await client.pods()
     except ClientError as error:
-        return f"the running indexer cannot be asked: {error.message.rstrip('.')}"
+        return error
     return None
+
+
+def _way_in(settings: DoctorSettings, error: ClientError) -> str:
+    flag = "--indexer-" if settings.indexer else "--"
+    if error.status == 401:
+        return f"Give its token with {'--indexer-token-file' if settings.indexer else '--admin-token-file'}."
+    return (
+        f"If it serves TLS, give {flag}ca-file, and for mTLS {flag}cert-file and {flag}key-file. "
+        "If it is elsewhere, name the router with --admin, or the indexer with --indexer."
+    )
