@@ -188,6 +188,14 @@ async def test_a_tokenizer_that_cannot_be_had_is_a_warning(start, events, replay
     assert (report.ok, codes(report, "warning")) == (True, [["no-tokenizer"]])
 
 
+async def test_a_tokenizer_for_a_model_that_no_pod_serves_is_a_warning(start, events):
+    url = await start(worker(events=events))
+    report = await doctor(url, tokenizer=(TokenizerChoice("Demo", "/nope"), TokenizerChoice("demo", "engine")))
+    (finding,) = report.findings
+    assert (report.ok, finding.severity) == (True, "warning")
+    assert "Demo=/nope" in finding.evidence and "Did you mean 'demo'?" in finding.causes[0].fix
+
+
 async def two_ranks(start, events, replays):
     """Rank 1's replay socket may be None, as it is when its port was taken."""
     urls = [await start(worker(events=events.for_rank(rank), replay=replays[rank])) for rank in (0, 1)]

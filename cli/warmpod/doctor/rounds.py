@@ -14,7 +14,7 @@ from warmpod.doctor.facts import Facts, read_facts
 from warmpod.doctor.findings import Cause, Code, Finding, PodReport, Report, failure, warning
 from warmpod.doctor.fixes import ANY_HOST
 from warmpod.doctor.settings import ROUTER_ADMIN, DoctorSettings
-from warmpod.doctor.token_check import TokenCheck
+from warmpod.doctor.token_check import TokenCheck, unused_choices
 from warmpod.doctor.wiring import colliding_ports
 from warmpod.doctor.witnesses import EventSockets, RunningIndexer
 from warmpod_indexer.client.asynchronous import AsyncClient
@@ -43,6 +43,7 @@ async def examine_fleet(settings: DoctorSettings) -> Report:
         if not pods:
             fix = "Check --selector, --namespace and --dns, and that the pods are Ready. --log-level debug tells more."
             general.append(failure("Discovery found no pod.", Cause(Code.NO_PODS, fix)))
+        general += unused_choices(settings.tokenizer, fleet.catalog())
         central = None
         if (settings.events or settings.indexer) and any(pod.spec.events is None for pod in pods):
             central = await stack.enter_async_context(_central(settings, sockets, general))

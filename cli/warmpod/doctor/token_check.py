@@ -1,13 +1,14 @@
 """Compares the router's tokens with an engine's, for a text and for chats."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import msgspec
 
 from warmpod.doctor.findings import Cause, Code, Finding, failure, warning
 from warmpod.doctor.probes import Prober, ProbeRefused
+from warmpod.options import suggestion
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.tokens.engine import EngineRenderer
@@ -86,6 +87,14 @@ class TokenCheck:
         )
         fix = f"Give --tokenizer {request.model}=NAME_OR_DIR. For a gated model on the Hub, set HF_TOKEN."
         return warning(f"{effect}: {cause}.", Cause(Code.NO_TOKENIZER, fix))
+
+
+def unused_choices(choices: Iterable[TokenizerChoice], served: Collection[str]) -> Iterator[Finding]:
+    for choice in choices:
+        if served and choice.model not in served:
+            fix = f"Use the model's name in /v1/models.{suggestion(choice.model, served)}"
+            evidence = f"--tokenizer {choice} is not used, since no pod lists that model."
+            yield warning(evidence, Cause(Code.NO_TOKENIZER, fix))
 
 
 def _mismatch(api: Api, served: ServedModels) -> Cause:
