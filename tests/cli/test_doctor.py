@@ -6,6 +6,7 @@ import shlex
 from contextlib import AsyncExitStack
 
 import pytest
+from aiohttp import web
 
 from tests.support.certificates import Authority
 from tests.support.chats import model_folder, smol_folder
@@ -299,9 +300,14 @@ async def test_an_event_port_that_is_bound_but_out_of_reach(start, events):
     assert codes(await doctor(url)) == [["blocked"]]
 
 
-async def test_discovery_that_finds_no_pod(start, tmp_path):
+@pytest.mark.parametrize(
+    ("status", "evidence", "fix"),
+    [(200, "found no pod", "--selector"), (401, "401", "Renew the token"), (403, "403", "list and watch")],
+)
+async def test_discovery_that_finds_no_pod(start, tmp_path, status, evidence, fix):
     listing = {"kind": "PodList", "apiVersion": "v1", "metadata": {"resourceVersion": "1"}, "items": []}
-    server = await start(front(answers={"/api/v1/namespaces/llm/pods": listing}))
+    body = listing if status == 200 else {"kind": "Status", "apiVersion": "v1", "code": status, "message": "No"}
+    server = await start(front(answers={"/api/v1/namespaces/llm/pods": lambda: web.json_response(body, status=status)}))
     kubeconfig = {
         "current-context": "c",
         "contexts": [{"name": "c", "context": {"cluster": "c", "user": "u"}}],
@@ -310,7 +316,9 @@ async def test_discovery_that_finds_no_pod(start, tmp_path):
     }
     (path := tmp_path / "kubeconfig").write_text(json.dumps(kubeconfig))
     report = await doctor(selector="app=vllm", namespace="llm", kubeconfig=path)
-    assert (report.ok, report.findings[0].causes[0].code) == (False, "no-pods")
+    (finding,) = report.findings
+    assert (report.ok, finding.causes[0].code) == (False, "no-pods")
+    assert evidence in finding.evidence and fix in finding.causes[0].fix
 
 
 async def test_a_pod_behind_a_sidecar_with_encryption(start, events, replay, tmp_path):

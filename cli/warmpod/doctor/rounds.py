@@ -37,10 +37,13 @@ async def examine_fleet(settings: DoctorSettings) -> Report:
         curve = Curve(settings.curve_key_file) if settings.curve_key_file else None
         sockets = EventSockets(context, curve, settings.wait)
         fleet = await stack.enter_async_context(Fleet(settings, CollectorRegistry()))
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(fleet.settled(), _DISCOVERY_SECONDS)
+        if unlisted := await _kubernetes_failure(settings):
+            general.append(unlisted)
+        if not unlisted or settings.pod or settings.dns:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(fleet.settled(), _DISCOVERY_SECONDS)
         pods = list(fleet.pods.values())
-        if not pods:
+        if not pods and not unlisted:
             fix = "Check --selector, --namespace and --dns, and that the pods are Ready. --log-level debug tells more."
             general.append(failure("Discovery found no pod.", Cause(Code.NO_PODS, fix)))
         general += unused_choices(settings.tokenizer, fleet.catalog())
@@ -50,7 +53,23 @@ async def examine_fleet(settings: DoctorSettings) -> Report:
         reports = await _examine(
             Clinic(fleet, sockets, TokenCheck(fleet, settings.tokenizer), central, settings.wait), pods
         )
-    return Report(bool(pods) and all(report.ok for report in reports), reports, general)
+    return Report(bool(pods) and not unlisted and all(report.ok for report in reports), reports, general)
+
+
+async def _kubernetes_failure(settings: DoctorSettings) -> Finding | None:
+    if settings.selector is None:
+        return None
+    from warmpod_indexer.discovery.kubernetes import listing_failure  # Slow to import.
+
+    if (failed := await listing_failure(settings)) is None:
+        return None
+    status, text = failed
+    fix = {
+        401: "Renew the token or certificate in the kubeconfig, or that of the service account.",
+        403: "Grant this account list and watch on pods in the namespace.",
+    }.get(status or 0, "Check the server's address and authority in the kubeconfig, and that it can be reached.")
+    what = f"answers {status} to a listing of the pods" if status else "cannot be asked for the pods"
+    return failure(f"Kubernetes {what}: {text.rstrip('.')}.", Cause(Code.NO_PODS, fix))
 
 
 async def _examine(clinic: Clinic, pods: list[Pod]) -> list[PodReport]:

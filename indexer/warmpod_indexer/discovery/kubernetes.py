@@ -96,15 +96,33 @@ class PodWatch:
         self._on_change(specs)
 
     def _log_failure(self, error: Exception) -> None:
-        # A refused watch raises the HTTP library's error, and everything else the client's own.
-        response = getattr(error, "response", None)
-        status = error.status.code if isinstance(error, ApiError) else getattr(response, "status_code", None)
+        status = _status_of(error)
         if status == 410:
             logger.debug("The watch expired; listing the pods again")
         elif status == 403:
             log.warning("Grant this account list and watch on pods in namespace %s: %s", self._client.namespace, error)
         else:
             log.warning("Cannot watch pods, keeping the last known set: %s", str(error) or type(error).__name__)
+
+
+async def listing_failure(settings: DiscoverySettings) -> tuple[int | None, str] | None:
+    """Tries once to list the pods. Gives the HTTP status, if any, and the text of a failure."""
+    client = _client_for(settings)
+    labels: dict[str, Any] = {str(settings.selector): None}
+    try:
+        async for _ in client.list(_Pod, labels=labels, chunk_size=_PAGE_SIZE):
+            pass
+    except Exception as error:
+        return _status_of(error), str(error) or type(error).__name__
+    finally:
+        await client.close()
+    return None
+
+
+def _status_of(error: Exception) -> int | None:
+    # A refused watch raises the HTTP library's error, and everything else the client's own.
+    response = getattr(error, "response", None)
+    return error.status.code if isinstance(error, ApiError) else getattr(response, "status_code", None)
 
 
 def _client_for(settings: DiscoverySettings) -> AsyncClient:
