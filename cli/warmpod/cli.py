@@ -79,7 +79,7 @@ def load_settings(command: Command, flags: Mapping[str, Given], environment: Map
     if path := resolve([_CONFIG], *sources).get("config"):
         other = COMMANDS.get(command.shares_config_with or "")
         tolerated = {option.key for option in command_options(other)} if other else ()
-        sources.append(read_file(path, options, tolerated))
+        sources.append(read_file(path, options, tolerated, command.unshared_keys))
     own, logs = (kind(**resolve(options_of(kind), *sources)) for kind in (command.settings_class(), LogSettings))
     return own, logs
 

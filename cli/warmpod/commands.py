@@ -21,6 +21,8 @@ class Command:
     """A function from settings to an exit status or, for a server, an async context manager that serves."""
     server: bool = False
     shares_config_with: str | None = None
+    unshared_keys: tuple[str, ...] = ()
+    """Keys that mean something else to that command, and are not read from its file."""
 
     def settings_class(self) -> type[Any]:
         loaded: type[Any] = resolve_name(self.settings)
@@ -70,7 +72,13 @@ COMMANDS = {
         "warmpod.simulate.settings:SimulateSettings",
         "warmpod.simulate.command:run",
     ),
-    "score": Command("Ask how much of a prompt each pod holds.", "warmpod.score:ScoreSettings", "warmpod.score:run"),
+    "score": Command(
+        "Ask how much of a prompt each pod holds.",
+        "warmpod.score:ScoreSettings",
+        "warmpod.score:run",
+        shares_config_with="router",
+        unshared_keys=("indexer",),
+    ),
     "doctor": Command(
         "Probe each pod, and name what keeps its cache hits from being predicted.",
         "warmpod.doctor.settings:DoctorSettings",

@@ -42,15 +42,22 @@ def read_variables(options: Sequence[Option], environment: Mapping[str, str]) ->
     }
 
 
-def read_file(path: Path, options: Sequence[Option], tolerated: Collection[str] = ()) -> dict[str, Given]:
-    """Reads a YAML file. Keys in `tolerated` belong to another command that shares the file."""
-    known = {option.key: option for option in options}
+def read_file(
+    path: Path, options: Sequence[Option], tolerated: Collection[str] = (), unshared: Collection[str] = ()
+) -> dict[str, Given]:
+    """Reads a YAML file. Keys in `tolerated` belong to another command that shares the file.
+
+    A key that only that command has shows that the file is its own. The `unshared` keys are then left to it too.
+    """
+    known, entries = {option.key: option for option in options}, _entries(path)
+    if any(_key(key_node) not in known for key_node, _ in entries):
+        known = {key: option for key, option in known.items() if key not in unshared}
     given: dict[str, Given] = {}
     first_lines: dict[str, int] = {}
-    for key_node, value_node in _entries(path):
+    for key_node, value_node in entries:
         line = key_node.start_mark.line + 1
         written = str(key_node.value).strip()
-        key, where = written.removeprefix("--").replace("_", "-").lower(), f"{path}, line {line}"
+        key, where = _key(key_node), f"{path}, line {line}"
         if key in first_lines:
             raise UsageError(f"{where}: {written!r} is already set on line {first_lines[key]}")
         first_lines[key] = line
@@ -61,6 +68,10 @@ def read_file(path: Path, options: Sequence[Option], tolerated: Collection[str] 
         elif key not in tolerated:
             raise UsageError(f"{where}: unknown key {written!r}.{suggestion(key, [*known, *tolerated], cutoff=0)}")
     return given
+
+
+def _key(node: yaml.Node) -> str:
+    return str(node.value).strip().removeprefix("--").replace("_", "-").lower()
 
 
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 import pytest
 
-from warmpod.cli import load_settings
-from warmpod.commands import Command
+from warmpod.cli import command_options, load_settings
+from warmpod.commands import COMMANDS, Command
 from warmpod.config import Given
 from warmpod_proto.addresses import Address
 from warmpod_proto.errors import UsageError
@@ -104,3 +104,22 @@ def test_a_variable_lists_values_with_spaces_and_is_named_when_wrong(load):
 
 def test_variables_that_kubernetes_sets_for_services_are_let_be(load):
     assert load("", WARMPOD_ROUTER_PORT="tcp://10.0.0.1:80", WARMPOD_SERVICE_HOST="10.0.0.1") == Sample()
+
+
+@pytest.mark.parametrize(
+    ("text", "indexer"),
+    [
+        ("indexer: [a:1, b:1]\npod: http://c:1", None),
+        ("indexer: a:1\nselector: app=vllm", None),
+        ("indexer: a:1", "a:1"),
+    ],
+)
+def test_score_takes_a_routers_file_but_not_its_indexer(tmp_path, text, indexer):
+    (path := tmp_path / "warmpod.yaml").write_text(f"{text}\nadmin-token-file: token")
+    settings, _ = load_settings(COMMANDS["score"], {}, {"WARMPOD_CONFIG": str(path)})
+    assert (settings.indexer, settings.admin_token_file) == (indexer, Path("token"))
+
+
+def test_every_other_key_that_score_shares_with_the_router_means_the_same():
+    score, router = ({option.key for option in command_options(COMMANDS[name])} for name in ("score", "router"))
+    assert score & router - set(COMMANDS["score"].unshared_keys) == {"admin-token-file", "log-level", "log-format"}
