@@ -8,7 +8,7 @@ from typing import NamedTuple
 import msgspec
 
 from warmpod_proto.logs import ThrottledLog
-from warmpod_proto.redis_client import RedisSettings, connect, redis_errors
+from warmpod_proto.redis_client import RedisSettings, connect, describe_error, redis_errors
 from warmpod_router.decision.dispatcher import Dispatcher
 from warmpod_router.decision.target import SharedLoad
 
@@ -110,5 +110,5 @@ def _is_plausible(load: SharedLoad) -> bool:
 
 
 async def _report_outage(error: BaseException) -> None:
-    log.warning("cannot share load through Redis, and routing goes on without: %s", str(error) or type(error).__name__)
+    log.warning("cannot share load through Redis, and routing goes on without: %s", describe_error(error))
     await asyncio.sleep(_RETRY_SECONDS)
