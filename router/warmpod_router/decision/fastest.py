@@ -25,6 +25,7 @@ _LOST_HIT_STEPS = 4
 _DECODE = 2.0
 _LEAST_DECODE = 0.05
 _SCARCE_MEMORY = 4.0
+_FOLLOWERS = 500.0
 _MEMORY_WAIT = 0.7
 _ADAPTER_LOAD_WORK = 0.1
 
@@ -80,6 +81,7 @@ class _Pricing:
 
         self._hot = _hot_tokens(survey, own / count)
         self._least_work = min([offer.work for offer in offers])
+        self._followers = _followers(offers, typical) * memory / count
         hits = [offer.cached for offer in offers]
         self._longest_hit = max(hits)
         self._one_holder = self._longest_hit > self._hot and hits.count(self._longest_hit) == 1
@@ -112,7 +114,7 @@ class _Pricing:
             lost_hit,
             self._stall * crowding * (work * pace + load),
             self._decode * (step + decode_pace * context_work(tokens) * (running + 1)),
-            self._life * needed * (min(used, 2.0) ** 3 + self._fleet_memory),
+            self._life * needed * (min(used, 2.0) ** 3 + self._fleet_memory) + self._followers * used,
             self._balance(offer),
         )
 
@@ -136,6 +138,23 @@ class _Pricing:
         if share <= unfair or (self._one_holder and offer.cached == self._longest_hit):
             return 0.0
         return _BALANCE_STEPS * self._step * min(1.0, (share - unfair) / (worst - unfair))
+
+
+def _followers(offers: Sequence[Offer], typical: Typical) -> float:
+    """The price of starting a prefix on a full cache rather than on an empty one, while the fleet first fills.
+
+    Most prefixes get their pod then, before any answer has shown for how long they pin memory. Each draws the requests
+    that share it, and moving it later takes a second copy, for which a full fleet has no room.
+    """
+    if typical.decode_seconds.count > len(offers):
+        return 0.0
+    context = sum(offer.target.context_tokens for offer in offers)
+    least, most = min(offer.work for offer in offers), max(offer.work for offer in offers)
+    if not (context and least):
+        return 0.0
+    sharing = max(0.0, 1 - sum(offer.target.distinct_tokens for offer in offers) / context)
+    newness = (least / most) ** 2  # A prompt that has a hit somewhere has its pod already.
+    return _FOLLOWERS * sharing * newness * least * typical.prefill_pace
 
 
 def _hot_tokens(survey: Survey, mean_in_flight: float) -> int:

@@ -188,6 +188,15 @@ def test_nothing_is_held_if_holding_is_off_or_the_speed_is_unknown(settings, mea
     assert all(desk.choose(40_000).placed for _ in range(3))
 
 
+def test_while_the_fleet_fills_a_new_prefix_starts_where_the_fewest_others_are():
+    desk, shared = Desk(), text(6000)
+    for pod in "ab":
+        desk.measure(pod, cache_tokens=100_000)
+    desk.decoding("a", 7, tokens=shared)
+    desk.decoding("b", 4, tokens=6000)
+    assert desk.explain(6000).pods[0].pod == "a"
+
+
 @pytest.mark.parametrize(("kv_usage", "held"), [(0.9, True), (0.2, False)])
 def test_a_request_waits_for_memory_only_if_the_metrics_bear_the_count_out(kv_usage, held):
     desk = Desk("a")
