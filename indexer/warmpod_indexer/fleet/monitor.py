@@ -130,6 +130,7 @@ class Monitor:
     async def _learn(self) -> None:
         if time.monotonic() >= self._models_due:
             await self._read_models()
+        self.pod.problem = None  # The check can no longer fail, so `Fleet.ready` should wait for its end.
         if not self._sources_known and self.given.events is None and self._settings.finds_event_sources:
             with contextlib.suppress(EngineError):  # Asked again at the next check.
                 await self._read_sources()

@@ -151,6 +151,15 @@ async def test_a_pause_of_this_process_is_not_held_against_a_pod(rig):
     assert rig.changes == []
 
 
+async def test_a_fleet_is_not_ready_while_a_late_pod_is_in_its_first_good_check(rig):
+    engine = await rig.engine(start=False)
+    fleet = await rig.fleet(engine)
+    engine.overrides["/metrics"] = "hang"
+    await engine.start()
+    await eventually(lambda: engine.calls["/metrics"])
+    assert fleet.knows("base") and not fleet.ready()
+
+
 async def test_a_pod_that_never_answered_is_not_suspected(rig):
     engine = await rig.engine(start=False)
     fleet = await rig.fleet(engine)
