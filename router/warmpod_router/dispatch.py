@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from warmpod_indexer.fleet.fleet import Fleet
@@ -23,6 +23,8 @@ log = ThrottledLog(__name__, interval=60.0)
 
 _LISTING_SECONDS = 1.0
 _LISTED_PODS_RATE = 400
+
+PodFilter = Callable[[Pod], bool]
 
 
 class _Serving(NamedTuple):
@@ -47,15 +49,15 @@ class Dispatch:
         self._timer: asyncio.Handle | None = None
         fleet.subscribe(self._on_change)
 
-    def candidates(self, model: str | None) -> Mapping[str, Pod]:
-        """The healthy pods that serve `model`, by id."""
-        return self._serving(model).by_id
+    def candidates(self, model: str | None, request: Request, allowed: PodFilter | None = None) -> Mapping[str, Pod]:
+        """The healthy pods that serve `model` and whose context holds the request, by id.
 
-    def with_room(self, model: str | None, pods: Mapping[str, Pod], request: Request) -> Mapping[str, Pod]:
-        """Those whose context holds the request. If none does, those with the longest get to refuse it."""
-        prompt = request.prompt
+        If none holds it, those with the longest context get to refuse it.
+        """
+        serving, prompt = self._serving(model), request.prompt
+        pods = serving.by_id if allowed is None else {pod.id: pod for pod in serving.pods if allowed(pod)}
         needed = 0 if prompt is None or prompt.estimated else len(prompt.tokens) + (request.max_tokens or 1)
-        if needed <= self._serving(model).shortest_context:
+        if needed <= serving.shortest_context:
             return pods
         enough = min(needed, max(map(_context, pods.values()), default=0))
         return {name: pod for name, pod in pods.items() if _context(pod) >= enough}

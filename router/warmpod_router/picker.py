@@ -3,7 +3,7 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
@@ -15,14 +15,12 @@ from warmpod_proto.tracing import Tracer
 from warmpod_router.decision.explanation import Explanation
 from warmpod_router.decision.request import Request
 from warmpod_router.decision.ticket import Ticket
-from warmpod_router.dispatch import Dispatch
+from warmpod_router.dispatch import Dispatch, PodFilter
 from warmpod_router.flight import Flight, Placement
 from warmpod_router.intake import Intake, no_pod
 from warmpod_router.metrics import RouterMetrics
 from warmpod_router.outcomes import Outcomes
 from warmpod_router.strikes import Strikes
-
-PodFilter = Callable[[Pod], bool]
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -79,7 +77,7 @@ class Picker:
         """Sends a request that its pod failed to the next-best one. False if there is none."""
         assert flight.request is not None
         flight.failed_pods += (flight.placed.pod.id,)
-        able = self.dispatch.with_room(flight.model, self.dispatch.candidates(flight.model), flight.request)
+        able = self.dispatch.candidates(flight.model, flight.request)
         others = _without(able, flight.failed_pods)
         # A request has few tries, so none is spent on a pod whose latest request failed.
         moved = self._choose_again(
@@ -109,10 +107,7 @@ class Picker:
         return self.dispatch.dispatcher.explain(request, time.monotonic())
 
     def _candidates(self, model: str | None, request: Request, allowed: PodFilter | None) -> Mapping[str, Pod]:
-        pods = self.dispatch.candidates(model)
-        if allowed is not None:
-            pods = {pod.id: pod for pod in pods.values() if allowed(pod)}
-        pods = self.dispatch.with_room(model, pods, request)
+        pods = self.dispatch.candidates(model, request, allowed)
         if self.strikes.failing:
             return _without(pods, self.strikes.set_aside(time.monotonic())) or pods
         return pods

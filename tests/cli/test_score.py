@@ -2,10 +2,10 @@
 
 import json
 from types import SimpleNamespace
-from urllib.request import Request, urlopen
 
 import pytest
 
+from tests.support.calls import call
 from tests.support.fleet import INSTANT, pod_flags, workers
 from tests.support.processes import free_address, wait_until, warmpod
 from warmpod import Client, score
@@ -116,8 +116,8 @@ def test_a_tenants_request_is_explained_with_its_key(ask, tmp_path):
         warmpod("router", "--listen", listen, "--admin", admin, "--salt-by-key", *pod_flags(pods)) as router,
     ):
         router.wait_for(f"http://{admin}/readyz")
-        body = json.dumps({"model": "demo", "prompt": TEXT, "cache_salt": "team"}).encode()
-        urlopen(Request(f"http://{listen}/v1/completions", body, {"Authorization": "Bearer k1"})).close()
+        body = {"model": "demo", "prompt": TEXT, "cache_salt": "team"}
+        call(f"http://{listen}/v1/completions", body, {"Authorization": "Bearer k1"})
         question = (TEXT, "--explain", "--router", admin, "--cache-salt", "team")
         assert "--tenant-key-file" in ask(*question)
         wait_until(lambda: "holds all of the prompt" in ask(*question, "--tenant-key-file", str(key_file)))

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import ssl
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -11,6 +10,7 @@ import pytest
 from tests.support.certificates import Authority
 from tests.support.processes import free_address, warmpod
 from tests.support.scripted_pods import DONE, EVENT, RouterClient, chat, crash, eventually, scripted_pods, stream
+from warmpod_proto.security import ClientTls, SecuritySettings
 
 USAGE = b'data: {"usage": {"prompt_tokens": 5, "completion_tokens": 1}}\n\n'
 
@@ -28,9 +28,8 @@ async def router_process(folder, secure):
     """With `secure`, both the client and the pod are behind TLS."""
     authority, listen, admin = Authority(folder), free_address(), free_address()
     cert_file, key_file = authority.issue("server")
-    serving = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    serving.load_cert_chain(cert_file, key_file)
-    trusting = ssl.create_default_context(cafile=authority.ca_file)
+    serving = SecuritySettings(tls_cert_file=cert_file, tls_key_file=key_file).http_tls()
+    trusting = ClientTls(ca_file=authority.ca_file).http()
     async with (
         scripted_pods({"tls": serving if secure else None}) as ((pod,), script, seen),
         aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trusting)) as session,

@@ -12,10 +12,10 @@ class Answer(NamedTuple):
     headers: Message
 
 
-def call(url, body=None):
+def call(url, body=None, headers=None):
     """A POST of `body` as JSON, or else a GET."""
     data = None if body is None else json.dumps(body).encode()
-    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"} | (headers or {}))
     with urllib.request.urlopen(request, timeout=120) as response:
         text, is_json = response.read().decode(), response.headers.get_content_type() == "application/json"
         return Answer(json.loads(text) if is_json else text, response.headers)

@@ -81,7 +81,7 @@ class _Pricing:
 
         self._hot = _hot_tokens(survey, own / count)
         self._least_work = min([offer.work for offer in offers])
-        self._followers = _followers(offers, typical) * memory / count
+        self._followers = _followers(offers, self._least_work, typical) * memory / count
         hits = [offer.cached for offer in offers]
         self._longest_hit = max(hits)
         self._one_holder = self._longest_hit > self._hot and hits.count(self._longest_hit) == 1
@@ -140,7 +140,7 @@ class _Pricing:
         return _BALANCE_STEPS * self._step * min(1.0, (share - unfair) / (worst - unfair))
 
 
-def _followers(offers: Sequence[Offer], typical: Typical) -> float:
+def _followers(offers: Sequence[Offer], least_work: float, typical: Typical) -> float:
     """The price of starting a prefix on a full cache rather than on an empty one, while the fleet first fills.
 
     Most prefixes get their pod then, before any answer has shown for how long they pin memory. Each draws the requests
@@ -149,12 +149,12 @@ def _followers(offers: Sequence[Offer], typical: Typical) -> float:
     if typical.decode_seconds.count > len(offers):
         return 0.0
     context = sum(offer.target.context_tokens for offer in offers)
-    least, most = min(offer.work for offer in offers), max(offer.work for offer in offers)
-    if not (context and least):
+    if not (context and least_work):
         return 0.0
     sharing = max(0.0, 1 - sum(offer.target.distinct_tokens for offer in offers) / context)
-    newness = (least / most) ** 2  # A prompt that has a hit somewhere has its pod already.
-    return _FOLLOWERS * sharing * newness * least * typical.prefill_pace
+    # A prompt that has a hit somewhere has its pod already.
+    newness = (least_work / max(offer.work for offer in offers)) ** 2
+    return _FOLLOWERS * sharing * newness * least_work * typical.prefill_pace
 
 
 def _hot_tokens(survey: Survey, mean_in_flight: float) -> int:
