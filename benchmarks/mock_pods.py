@@ -19,10 +19,10 @@ from aiohttp import web
 from warmpod_indexer.tokens.cache import TokenCache
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.request import parse_request
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.events import BlockStored, encode_batch
-from warmpod_proto.http import json_response, listening
-from warmpod_proto.publisher import Publisher, PublisherSettings
+from warmpod_proto.kv.events import BlockStored, encode_batch
+from warmpod_proto.kv.publisher import Publisher, PublisherSettings
+from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.http import json_response, listening
 
 MODEL = "bench"
 BLOCK = 16

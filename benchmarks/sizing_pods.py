@@ -11,10 +11,10 @@ from aiohttp import web
 
 from benchmarks.measure import enter_own_network
 from warmpod_indexer.tokens.loading import load_tokenizer
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.events import BlockStored, encode_batch
-from warmpod_proto.http import json_response, listening
-from warmpod_proto.publisher import Publisher, PublisherSettings
+from warmpod_proto.kv.events import BlockStored, encode_batch
+from warmpod_proto.kv.publisher import Publisher, PublisherSettings
+from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.http import json_response, listening
 
 HTTP_PORT, EVENTS_PORT, REPLAY_PORT = 8000, 5557, 5657
 BLOCK = 16

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from warmpod_indexer.client.common import ClientError
     from warmpod_indexer.scorer import PodStatus
     from warmpod_indexer.scores import PodScore, PodState, Scores
-    from warmpod_proto.security import ClientTls
+    from warmpod_proto.runtime.security import ClientTls
 
 __all__ = ["AsyncClient", "Client", "ClientError", "ClientTls", "PodScore", "PodState", "PodStatus", "Scores"]
 
@@ -18,7 +18,7 @@ _MODULES = {
     "AsyncClient": "warmpod_indexer.client.asynchronous",
     "Client": "warmpod_indexer.client.blocking",
     "ClientError": "warmpod_indexer.client.common",
-    "ClientTls": "warmpod_proto.security",
+    "ClientTls": "warmpod_proto.runtime.security",
     "PodScore": "warmpod_indexer.scores",
     "PodState": "warmpod_indexer.scores",
     "PodStatus": "warmpod_indexer.scorer",

@@ -15,7 +15,7 @@ from warmpod.commands import COMMANDS, Command
 from warmpod.config import Given, read_file, read_variables, resolve
 from warmpod.logs import LogSettings, configure_logging
 from warmpod.options import Option, options_of
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 _USAGE_STATUS = 2
 _INTERRUPTED_STATUS = 130

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from warmpod.options import Option, suggestion
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 
 class Given(NamedTuple):

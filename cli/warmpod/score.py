@@ -14,9 +14,9 @@ from rich.text import Text
 from warmpod.terminal import printable
 from warmpod_indexer.scorer import PodList, PodStatus
 from warmpod_indexer.scores import PodState, Scores
-from warmpod_proto.errors import UsageError
-from warmpod_proto.security import ClientTls, read_file, read_secret
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.security import ClientTls, read_file, read_secret
+from warmpod_proto.runtime.settings import Settings
 from warmpod_router.decision.explanation import Explanation
 from warmpod_router.tenants import tenant_salt
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from warmpod_proto.addresses import Address, Endpoint
+from warmpod_proto.runtime.addresses import Address, Endpoint
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 MAX_RANKS = 256

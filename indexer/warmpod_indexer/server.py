@@ -13,7 +13,7 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.settings import IndexerSettings
 from warmpod_indexer.tokens.tokenizers import Tokenizers
-from warmpod_proto.tracing import tracing
+from warmpod_proto.runtime.tracing import tracing
 
 log = logging.getLogger(__name__)
 

@@ -8,11 +8,11 @@ from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.index import DEFAULT_MAX_BLOCKS
 from warmpod_indexer.streams.settings import StreamSettings
 from warmpod_indexer.tokens.settings import TokenSettings
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
-from warmpod_proto.security import ClientTls, SecuritySettings
-from warmpod_proto.settings import Settings
-from warmpod_proto.tracing import TracingSettings
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.security import ClientTls, SecuritySettings
+from warmpod_proto.runtime.settings import Settings
+from warmpod_proto.runtime.tracing import TracingSettings
 
 _HTTP = Address("127.0.0.1", 8090)
 _GRPC = Address("127.0.0.1", 50051)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from warmpod_indexer.tokens.json_limits import leniently
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_router.tenants import tenant_salt
 
 _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode

@@ -13,7 +13,7 @@ from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodScore
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_router.decision.dispatcher import Dispatcher
 from warmpod_router.decision.request import Request
 from warmpod_router.decision.settings import DecisionSettings

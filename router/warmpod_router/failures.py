@@ -6,7 +6,7 @@ from typing import Self
 
 import aiohttp
 
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_router.watchdog import Stall, Stalled
 
 _NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH)

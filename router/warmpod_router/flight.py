@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.prompt import Prompt
-from warmpod_proto.errors import ApiError
-from warmpod_proto.tracing import Span
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.tracing import Span
 from warmpod_router.decision.request import Request, Usage
 from warmpod_router.decision.ticket import Ticket
 from warmpod_router.failures import Failure

@@ -8,8 +8,8 @@ from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import Scorer, ScorerUnavailable
 from warmpod_indexer.tokens.request import Request as Parsed
 from warmpod_indexer.tokens.tokenizers import Tokenizers
-from warmpod_proto.errors import ApiError, model_not_found
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.errors import ApiError, model_not_found
+from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_router import bodies
 from warmpod_router.decision.request import Request
 from warmpod_router.flight import Flight, next_stage

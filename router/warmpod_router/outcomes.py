@@ -8,7 +8,7 @@ import msgspec
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_indexer.scorer import Scorer
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_router.decision.request import Usage
 from warmpod_router.flight import CLIENT_LEFT, Flight, Placement
 from warmpod_router.metrics import PodCounts, RouterMetrics

@@ -10,8 +10,8 @@ from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.scores import PodState
-from warmpod_proto.errors import ApiError, model_not_found
-from warmpod_proto.tracing import Tracer
+from warmpod_proto.runtime.errors import ApiError, model_not_found
+from warmpod_proto.runtime.tracing import Tracer
 from warmpod_router.decision.explanation import Explanation
 from warmpod_router.decision.request import Request
 from warmpod_router.decision.ticket import Ticket

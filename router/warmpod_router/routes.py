@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 
 
 class Route(Enum):

@@ -13,15 +13,15 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 from warmpod_indexer.api.grpc import serve_grpc
 from warmpod_indexer.api.http import admin_app, read_body, serve_admin
 from warmpod_indexer.api.scoring import Scoring
+from warmpod_indexer.client.remote import RemoteScorer
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.indexer import Indexer
-from warmpod_indexer.remote import RemoteScorer
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.tokens.tokenizers import Tokenizers
-from warmpod_proto.http import json_response, listening
-from warmpod_proto.rpc import grpc_listening
-from warmpod_proto.security import BearerTokens
-from warmpod_proto.tracing import tracing
+from warmpod_proto.runtime.http import json_response, listening
+from warmpod_proto.runtime.rpc import grpc_listening
+from warmpod_proto.runtime.security import BearerTokens
+from warmpod_proto.runtime.tracing import tracing
 from warmpod_router.dispatch import Dispatch
 from warmpod_router.intake import Intake
 from warmpod_router.metrics import RouterMetrics

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Annotated
 
 from warmpod_indexer.settings import IndexingSettings, RemoteSettings
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
 from warmpod_router.decision.settings import DecisionSettings
 
 _LISTEN = Address("127.0.0.1", 8080)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import msgspec
 
-from warmpod_proto.logs import ThrottledLog
-from warmpod_proto.redis_client import RedisSettings, connect, describe_error, redis_errors
+from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.redis_client import RedisSettings, connect, describe_error, redis_errors
 from warmpod_router.decision.dispatcher import Dispatcher
 from warmpod_router.decision.target import SharedLoad
 

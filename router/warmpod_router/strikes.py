@@ -5,7 +5,7 @@ Such a pod ends its requests at once, so it looks idle and would draw most of th
 
 from dataclasses import dataclass
 
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

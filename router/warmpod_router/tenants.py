@@ -3,8 +3,8 @@
 import base64
 import hmac
 
-from warmpod_proto.errors import ApiError
-from warmpod_proto.security import BearerTokens
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.security import BearerTokens
 
 KEY_HEADERS = ("authorization", "x-api-key")
 

@@ -7,9 +7,9 @@ import pytest
 from warmpod.cli import command_options, load_settings
 from warmpod.commands import COMMANDS, Command
 from warmpod.config import Given
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.server import serve as indexer
 from warmpod_indexer.settings import IndexerSettings
 from warmpod_indexer.tokens.settings import TokenizerChoice
-from warmpod_proto.addresses import Address, Endpoint
+from warmpod_proto.runtime.addresses import Address, Endpoint
 from warmpod_router.server import serve as router_server
 from warmpod_router.settings import RouterSettings
 from warmpod_worker.settings import AdapterOption

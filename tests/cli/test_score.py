@@ -10,7 +10,7 @@ from tests.support.fleet import INSTANT, pod_flags, workers
 from tests.support.processes import free_address, wait_until, warmpod
 from warmpod import Client, score
 from warmpod.cli import run
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 TEXT = "0123456789abcdef" * 4 + "!"
 

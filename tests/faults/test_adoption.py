@@ -14,8 +14,8 @@ from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.streams.healing import RoutedPrompts
 from warmpod_indexer.streams.mirror import Tally
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto.events import encode_batch
-from warmpod_proto.framing import Message
+from warmpod_proto.kv.events import encode_batch
+from warmpod_proto.kv.framing import Message
 from warmpod_worker.engine.block_manager import BlockManager
 
 SEEDS = int(os.environ.get("SEEDS", 200)) // 10

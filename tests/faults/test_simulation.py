@@ -15,7 +15,7 @@ from warmpod_indexer.streams.mirror import Mirror
 from warmpod_indexer.streams.sidecar_follower import SidecarFollower
 from warmpod_indexer.streams.snapshot import Mark
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto import stamps
+from warmpod_proto.kv import stamps
 from warmpod_worker.sidecar.relay import Relay
 
 SEEDS = int(os.environ.get("SEEDS", 200))

@@ -15,9 +15,9 @@ from warmpod_indexer.scores import PodState
 from warmpod_indexer.streams.mirror import Tally
 from warmpod_indexer.streams.snapshot import Snapshot
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto.events import encode_batch
-from warmpod_proto.framing import Message
-from warmpod_proto.stamps import SNAPSHOT_START
+from warmpod_proto.kv.events import encode_batch
+from warmpod_proto.kv.framing import Message
+from warmpod_proto.kv.stamps import SNAPSHOT_START
 from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.sequence import Sequence
 from warmpod_worker.sidecar.relay import Relay

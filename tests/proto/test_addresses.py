@@ -1,6 +1,6 @@
 import pytest
 
-from warmpod_proto.addresses import Address, Endpoint
+from warmpod_proto.runtime.addresses import Address, Endpoint
 
 
 @pytest.mark.parametrize("text", ["127.0.0.1:80", "[::1]:8000", "vllm-0.models.svc:65535"])

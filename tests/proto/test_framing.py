@@ -1,7 +1,7 @@
 import pytest
 
-from warmpod_proto import framing
-from warmpod_proto.framing import FramingError, Message
+from warmpod_proto.kv import framing
+from warmpod_proto.kv.framing import FramingError, Message
 
 SEQ_258 = b"\0\0\0\0\0\0\x01\x02"
 END = b"\xff" * 8

@@ -4,8 +4,8 @@ import time
 from aiohttp import web
 
 from tests.support.processes import free_address
-from warmpod_proto.addresses import Address
-from warmpod_proto.http import listening
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.http import listening
 
 
 async def test_a_malformed_request_is_refused_and_its_bytes_stay_out_of_the_log(caplog):

@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from warmpod_proto import logs
+from warmpod_proto.runtime import logs
 
 
 def test_repeats_are_held_back_and_counted(caplog, monkeypatch):

@@ -13,9 +13,9 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from tests.support.certificates import Authority
 from tests.support.processes import free_address
 from tests.support.scripted_pods import CHAT, after, chat, eventually, rig
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
-from warmpod_proto.security import ClientTls
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.security import ClientTls
 
 
 def bearer(key):

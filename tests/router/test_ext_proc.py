@@ -11,7 +11,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from tests.support.processes import free_address
 from tests.support.scripted_pods import CHAT, DONE, EVENT, chat, eventually, rig, scripted_pods
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.addresses import Address
+from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.stubs import ext_proc_pb2 as pb
 from warmpod_proto.stubs.ext_proc_pb2_grpc import ExternalProcessorStub
 from warmpod_router.server import serve

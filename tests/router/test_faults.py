@@ -28,7 +28,7 @@ from tests.support.scripted_pods import (
     status,
     stream,
 )
-from warmpod_proto.addresses import Address
+from warmpod_proto.runtime.addresses import Address
 
 
 def raw(*steps):

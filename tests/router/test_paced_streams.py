@@ -10,7 +10,7 @@ import pytest
 from tests.support.certificates import Authority
 from tests.support.processes import free_address, warmpod
 from tests.support.scripted_pods import DONE, EVENT, RouterClient, chat, crash, eventually, scripted_pods, stream
-from warmpod_proto.security import ClientTls, SecuritySettings
+from warmpod_proto.runtime.security import ClientTls, SecuritySettings
 
 USAGE = b'data: {"usage": {"prompt_tokens": 5, "completion_tokens": 1}}\n\n'
 

@@ -9,8 +9,8 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from tests.support.fleet import INSTANT, workers
 from tests.support.processes import free_address
 from tests.support.scripted_pods import chat, eventually, rig, router
-from warmpod_proto.addresses import Address
-from warmpod_proto.http import listening
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.http import listening
 
 COMPLETIONS = "/v1/completions"
 

@@ -9,10 +9,10 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from tests.support.central_indexer import CentralIndexer
 from tests.support.processes import free_address
 from tests.support.scripted_pods import chat, eventually, rig
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
-from warmpod_proto.http import listening
-from warmpod_proto.tracing import TracingSettings, tracing
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.http import listening
+from warmpod_proto.runtime.tracing import TracingSettings, tracing
 
 TRACE, CALLER = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 

@@ -8,10 +8,10 @@ import pytest
 from tests.support.central_indexer import CentralIndexer, stored
 from tests.support.processes import free_endpoint
 from tests.support.scripted_pods import after, eventually, hang, rig
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.events import BlockStored, encode_batch
-from warmpod_proto.framing import make_topic
-from warmpod_proto.publisher import Publisher, PublisherSettings
+from warmpod_proto.kv.events import BlockStored, encode_batch
+from warmpod_proto.kv.framing import make_topic
+from warmpod_proto.kv.publisher import Publisher, PublisherSettings
+from warmpod_proto.runtime.addresses import Address, Endpoint
 
 COMPLETIONS = "/v1/completions"
 BLOCK = 64

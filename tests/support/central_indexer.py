@@ -9,8 +9,8 @@ import zmq
 
 from tests.support.processes import free_address, free_endpoint, wait_until, warmpod
 from warmpod import Client, ClientError
-from warmpod_proto.events import BlockStored, encode_batch
-from warmpod_proto.framing import Message, live_frames, make_topic
+from warmpod_proto.kv.events import BlockStored, encode_batch
+from warmpod_proto.kv.framing import Message, live_frames, make_topic
 
 BLOCK = 4
 _hashes = itertools.count(1)

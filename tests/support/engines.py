@@ -11,8 +11,8 @@ import zmq.asyncio
 from aiohttp import web
 
 from tests.support.processes import free_address
-from warmpod_proto.addresses import Address
-from warmpod_proto.http import listening
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.http import listening
 from warmpod_worker.server import serve
 from warmpod_worker.settings import WorkerSettings
 

@@ -16,8 +16,8 @@ from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.streams.settings import StreamSettings
 from warmpod_indexer.streams.streams import Streams
-from warmpod_proto.addresses import Endpoint
-from warmpod_proto.events import encode_batch
+from warmpod_proto.kv.events import encode_batch
+from warmpod_proto.runtime.addresses import Endpoint
 from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.sequence import Sequence
 

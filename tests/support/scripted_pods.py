@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.processes import free_address
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.addresses import Address
+from warmpod_proto.runtime.addresses import Address
 from warmpod_router.server import serve
 from warmpod_router.settings import RouterSettings
 

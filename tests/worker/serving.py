@@ -10,8 +10,8 @@ import zmq
 import zmq.asyncio
 
 from tests.support.processes import free_address, free_endpoint
-from warmpod_proto import framing
-from warmpod_proto.addresses import Address, Endpoint
+from warmpod_proto.kv import framing
+from warmpod_proto.runtime.addresses import Address, Endpoint
 from warmpod_worker import Worker, WorkerSettings, serve
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.models import sequence
-from warmpod_proto.events import AllBlocksCleared, BlockRemoved, BlockStored
+from warmpod_proto.kv.events import AllBlocksCleared, BlockRemoved, BlockStored
 from warmpod_worker.engine import cache as cache_module
 from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.sequence import Adapter

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.support.models import LAYOUTS, load_backend
 from tests.support.processes import Process, free_address, warmpod
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 
 def altered(source, tmp_path, config=None, tensors=None):

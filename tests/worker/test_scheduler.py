@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.support.models import sequence
 from warmpod_indexer.index import Index
 from warmpod_indexer.prompt import Prompt
-from warmpod_proto.events import BlockStored, encode_batch
+from warmpod_proto.kv.events import BlockStored, encode_batch
 from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.cost_model import CostModel, CostSettings
 from warmpod_worker.engine.scheduler import Scheduler

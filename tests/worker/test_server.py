@@ -13,8 +13,8 @@ import zmq.asyncio
 from tests.support.processes import free_endpoint
 from tests.worker.serving import serving, until
 from warmpod_indexer.fleet.gauges import read_gauges
-from warmpod_proto import framing
-from warmpod_proto.addresses import Endpoint
+from warmpod_proto.kv import framing
+from warmpod_proto.runtime.addresses import Endpoint
 from warmpod_worker.settings import AdapterOption
 from warmpod_worker.timed import FILLER
 

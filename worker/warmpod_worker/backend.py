@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.cache import Cache
 from warmpod_worker.engine.scheduler import Batch

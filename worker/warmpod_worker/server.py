@@ -12,9 +12,9 @@ from typing import TypeVar
 from warmpod_indexer.tokens.demo import DEMO_MODEL
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_proto.errors import UsageError
-from warmpod_proto.http import listening
-from warmpod_proto.publisher import Publisher
+from warmpod_proto.kv.publisher import Publisher
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.http import listening
 from warmpod_worker.api.routes import Routes
 from warmpod_worker.backend import AdapterError, Backend
 from warmpod_worker.settings import WorkerSettings

@@ -2,10 +2,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
-from warmpod_proto.framing import make_topic
-from warmpod_proto.publisher import PublisherSettings
+from warmpod_proto.kv.framing import make_topic
+from warmpod_proto.kv.publisher import PublisherSettings
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
 from warmpod_worker.engine.cost_model import CostSettings
 
 _LISTEN = Address("127.0.0.1", 8000)

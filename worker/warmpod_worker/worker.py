@@ -8,9 +8,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from warmpod_proto.errors import ApiError, model_not_found
-from warmpod_proto.events import encode_batch
-from warmpod_proto.publisher import Publisher
+from warmpod_proto.kv.events import encode_batch
+from warmpod_proto.kv.publisher import Publisher
+from warmpod_proto.runtime.errors import ApiError, model_not_found
 from warmpod_worker.adapters import Adapters
 from warmpod_worker.backend import AdapterBuffer, Backend
 from warmpod_worker.engine.scheduler import Scheduler

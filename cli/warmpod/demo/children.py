@@ -15,8 +15,8 @@ from typing import IO
 
 import aiohttp
 
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
 
 _PR_SET_PDEATHSIG = 1
 _LAST_WORDS_BYTES = 2000

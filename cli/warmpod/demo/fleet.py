@@ -10,8 +10,8 @@ import aiohttp
 
 from warmpod.demo.children import Child, child, free_addresses
 from warmpod.demo.settings import DemoSettings
-from warmpod_proto.addresses import Address
-from warmpod_proto.http import cannot_listen
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.http import cannot_listen
 
 
 @dataclass(frozen=True)

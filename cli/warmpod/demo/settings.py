@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from warmpod_proto.addresses import Address
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.settings import Settings
 
 TIMED_MODEL = "demo"
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import aiohttp
 
 from warmpod.demo.workload import Conversation, Shape
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 
 class Answer(NamedTuple):

@@ -14,7 +14,7 @@ from warmpod_indexer.client.common import ClientError
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.pods import MAX_RANKS, ServedModels
-from warmpod_proto.addresses import Endpoint
+from warmpod_proto.runtime.addresses import Endpoint
 
 
 @dataclass(frozen=True)

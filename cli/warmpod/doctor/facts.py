@@ -9,7 +9,7 @@ from typing import Any
 from warmpod_indexer.fleet.calls import EngineError, Reply
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
-from warmpod_proto.addresses import Endpoint
+from warmpod_proto.runtime.addresses import Endpoint
 
 _PAGES = ("/v1/models", "/metrics", "/kv_event_sources", "/server_info", "/version")
 _CONNECT_SECONDS = 3.0

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from warmpod.doctor.facts import Engine, Facts
 from warmpod.doctor.findings import Cause, Code
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.addresses import Endpoint
-from warmpod_proto.framing import make_topic
+from warmpod_proto.kv.framing import make_topic
+from warmpod_proto.runtime.addresses import Endpoint
 
 ANY_HOST = ("*", "0.0.0.0", "::")
 _EVENTS_PORT = 5557

@@ -22,8 +22,8 @@ from warmpod_indexer.client.common import ClientError
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.streams.sockets import Curve
-from warmpod_proto.addresses import Address
-from warmpod_proto.security import read_secret
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.security import read_secret
 
 _PODS_AT_ONCE = 32
 _DISCOVERY_SECONDS = 30.0

@@ -6,9 +6,9 @@ from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.settings import RemoteSettings
 from warmpod_indexer.streams.settings import check_ranks
 from warmpod_indexer.tokens.settings import TokenizerChoice
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.errors import UsageError
-from warmpod_proto.security import ClientTls
+from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.security import ClientTls
 
 ROUTER_ADMIN = Address("127.0.0.1", 8081)
 

@@ -8,8 +8,8 @@ from warmpod.doctor.facts import Facts
 from warmpod.doctor.findings import Cause, Code, Finding, failure, warning
 from warmpod.doctor.fixes import Fixes
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.framing import parse_topic
+from warmpod_proto.kv.framing import parse_topic
+from warmpod_proto.runtime.addresses import Address, Endpoint
 
 
 class Link(Enum):

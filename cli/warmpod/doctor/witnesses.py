@@ -15,8 +15,8 @@ from warmpod_indexer.index.index import Index
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
 from warmpod_indexer.streams.sockets import Curve
-from warmpod_proto import framing
-from warmpod_proto.addresses import Endpoint
+from warmpod_proto.kv import framing
+from warmpod_proto.runtime.addresses import Endpoint
 
 _LARGEST_MESSAGE = 64 << 20
 _MOST_BLOCKS, _MOST_TOPICS = 5_000_000, 16_384

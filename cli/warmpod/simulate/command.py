@@ -19,7 +19,7 @@ from warmpod.simulate.trace import read_trace
 from warmpod.simulate.traffic import Traffic
 from warmpod.simulate.workloads import WORKLOADS, generate
 from warmpod_indexer.keys import NATIVE, TWIN_NOTICE
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 from warmpod_router.decision.settings import PolicyName
 
 log = logging.getLogger(__name__)

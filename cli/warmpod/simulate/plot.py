@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from warmpod.simulate.results import Result
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 _PANELS = {

@@ -8,7 +8,7 @@ from warmpod.simulate.clock import Clock
 from warmpod.simulate.settings import Setup
 from warmpod.simulate.traffic import Arrival, token_ids
 from warmpod_indexer.pods import EngineLoad
-from warmpod_proto.events import encode_batch
+from warmpod_proto.kv.events import encode_batch
 from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.cost_model import CostModel
 from warmpod_worker.engine.scheduler import Batch, Scheduler

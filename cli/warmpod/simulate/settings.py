@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 from warmpod_router.decision.settings import PolicyName
 from warmpod_worker.engine.cost_model import CostSettings
 

@@ -14,7 +14,7 @@ from warmpod_indexer.index import Index, PodCache
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_router.decision.dispatcher import Dispatcher
 from warmpod_router.decision.request import Request, Usage
 from warmpod_router.decision.settings import DecisionSettings, PolicyName

@@ -12,7 +12,7 @@ from typing import Annotated
 import msgspec
 
 from warmpod.simulate.traffic import Arrival, Piece, Traffic
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 _MOST_TOKENS = 100_000_000
 _EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'

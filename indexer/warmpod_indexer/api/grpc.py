@@ -19,13 +19,13 @@ from warmpod_indexer.prompt import MediaSpan, Prompt
 from warmpod_indexer.settings import IndexingSettings
 from warmpod_indexer.tokens import json_limits
 from warmpod_indexer.tokens.request import check_length
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import ApiError
-from warmpod_proto.rpc import Context, Health, grpc_listening, new_server
-from warmpod_proto.security import BearerTokens
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.rpc import Context, Health, grpc_listening, new_server
+from warmpod_proto.runtime.security import BearerTokens
+from warmpod_proto.runtime.tracing import Tracer
 from warmpod_proto.stubs import llm_d_pb2, llm_d_pb2_grpc, warmpod_pb2_grpc
 from warmpod_proto.stubs import warmpod_pb2 as pb
-from warmpod_proto.tracing import Tracer
 
 _LLM_D_SERVICE = llm_d_pb2.DESCRIPTOR.services_by_name["IndexerService"].full_name
 _MAX_MEDIA = 10_000

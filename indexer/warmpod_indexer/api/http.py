@@ -15,11 +15,11 @@ from warmpod_indexer.api.metrics import ApiMetrics
 from warmpod_indexer.api.scoring import Scoring
 from warmpod_indexer.scorer import PodList
 from warmpod_indexer.settings import IndexingSettings
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import ApiError
-from warmpod_proto.http import error_response, json_response, listening
-from warmpod_proto.security import SecuritySettings
-from warmpod_proto.tracing import Tracer
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.http import error_response, json_response, listening
+from warmpod_proto.runtime.security import SecuritySettings
+from warmpod_proto.runtime.tracing import Tracer
 
 TOKENLESS_PATHS = web.AppKey("tokenless_paths", set[str])
 """Paths that hold no data, and need no token."""

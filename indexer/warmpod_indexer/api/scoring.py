@@ -14,7 +14,7 @@ from warmpod_indexer.scores import PodState, Scores
 from warmpod_indexer.settings import IndexingSettings
 from warmpod_indexer.tokens.request import Request
 from warmpod_indexer.tokens.tokenizers import Tokenizers
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 
 _READY_DEADLINE_SECONDS = 10.0
 _LARGEST_PLAIN_BODY = 2**22

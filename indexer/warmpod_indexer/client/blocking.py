@@ -10,8 +10,8 @@ from warmpod_indexer.api.messages import read_packed_scores, read_pods
 from warmpod_indexer.client.common import Answer, Messages, Query, Target
 from warmpod_indexer.scorer import PodList, PodStatus
 from warmpod_indexer.scores import Scores
-from warmpod_proto.rpc import channel_options
-from warmpod_proto.security import ClientTls
+from warmpod_proto.runtime.rpc import channel_options
+from warmpod_proto.runtime.security import ClientTls
 from warmpod_proto.stubs import warmpod_pb2 as pb
 from warmpod_proto.stubs.warmpod_pb2_grpc import IndexerStub
 

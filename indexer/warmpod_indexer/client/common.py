@@ -12,10 +12,10 @@ import grpc
 import msgspec
 
 from warmpod_indexer.api.messages import STATUS_CODES, pack_ids
-from warmpod_proto.addresses import Address
-from warmpod_proto.connections import describe
-from warmpod_proto.rpc import bearer
-from warmpod_proto.security import ClientTls
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.connections import describe
+from warmpod_proto.runtime.rpc import bearer
+from warmpod_proto.runtime.security import ClientTls
 from warmpod_proto.stubs import warmpod_pb2 as pb
 
 _HTTP_STATUSES = {code: status for status, code in STATUS_CODES.items()}

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__, interval=60.0)
 

@@ -16,8 +16,8 @@ from lightkube.core.resource import ApiInfo, NamespacedResource, ResourceDef
 from warmpod_indexer.discovery.pod_objects import PodObject, ReadyPods
 from warmpod_indexer.discovery.settings import DiscoverySettings
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.errors import UsageError
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.logs import ThrottledLog
 
 logger = logging.getLogger(__name__)
 log = ThrottledLog(__name__, interval=30.0)

@@ -6,8 +6,8 @@ import msgspec
 
 from warmpod_indexer.discovery.settings import DiscoverySettings, highest_port
 from warmpod_indexer.pods import MAX_RANKS, PodSpec
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

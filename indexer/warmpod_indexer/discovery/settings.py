@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Annotated
 
 from warmpod_indexer.pods import MAX_RANKS, PodSpec
-from warmpod_proto.errors import UsageError
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.settings import Settings
 
 _KEY = r"(?:[a-z0-9.-]+/)?[A-Za-z0-9][\w.-]*"
 _VALUE = r"\s*(?:[\w.-]+\s*)?"

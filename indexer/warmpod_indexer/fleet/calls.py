@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import aiohttp
 import msgspec
 
-from warmpod_proto.connections import describe
+from warmpod_proto.runtime.connections import describe
 
 # A rendered prompt of two million tokens fits.
 _MAX_REPLY_BYTES = 64 * 2**20

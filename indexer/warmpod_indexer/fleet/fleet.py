@@ -15,7 +15,7 @@ from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Listener, Pod
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.pods import PodSpec, ServedModels
-from warmpod_proto.security import read_secret
+from warmpod_proto.runtime.security import read_secret
 
 log = logging.getLogger(__name__)
 

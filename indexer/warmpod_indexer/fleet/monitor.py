@@ -13,7 +13,7 @@ from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Listener, Pod
 from warmpod_indexer.fleet.reports import served_models, with_sglang_sources, with_vllm_sources
 from warmpod_indexer.fleet.settings import FleetSettings
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = logging.getLogger(__name__)
 faults = ThrottledLog(__name__, interval=60.0)

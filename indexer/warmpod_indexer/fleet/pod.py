@@ -18,6 +18,8 @@ class Pod:
     """Why it is not healthy, once that is known."""
     unresponsive: bool = False
     """It is ejected and its last check timed out: it is frozen or gone, rather than draining."""
+    refusing: bool = False
+    """Its port refused the last connection: the engine has stopped, or is shutting down."""
     models: ServedModels | None = None
     load: Mapping[int, EngineLoad] = field(default_factory=dict)
     """By data-parallel rank. Empty where the engine has no metrics."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 import msgspec
 
 from warmpod_indexer.pods import MAX_RANKS, PodSpec, ServedModels
-from warmpod_proto.addresses import Address, Endpoint
+from warmpod_proto.runtime.addresses import Address, Endpoint
 
 _ANY_HOST = ("*", "0.0.0.0", "::")
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from warmpod_indexer.discovery.settings import DiscoverySettings
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 
 @dataclass(frozen=True, kw_only=True)

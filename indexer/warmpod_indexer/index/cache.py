@@ -16,7 +16,7 @@ from warmpod_indexer.keys import block_keys, every, prompt_labels
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.logs import ThrottledLog
 
 _log = ThrottledLog(__name__)
 _WARNINGS = {fault: f"%s rank %d: {fault.explanation} ({fault})" for fault in Fault}

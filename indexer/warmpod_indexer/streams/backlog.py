@@ -1,6 +1,6 @@
 """Live batches that wait while earlier ones are fetched."""
 
-from warmpod_proto.framing import Message
+from warmpod_proto.kv.framing import Message
 
 MAX_BYTES = 4 << 20
 _OVERHEAD_BYTES = 256

@@ -10,8 +10,8 @@ from warmpod_indexer.streams.inlet import Inlet
 from warmpod_indexer.streams.link import Link
 from warmpod_indexer.streams.roster import Refusal
 from warmpod_indexer.streams.sockets import Sockets
-from warmpod_proto.addresses import Endpoint
-from warmpod_proto.framing import Message
+from warmpod_proto.kv.framing import Message
+from warmpod_proto.runtime.addresses import Endpoint
 
 _THREE_ELEMENTS, _ZERO_OR_NIL = b"\x93", b"\x00\xc0"  # How most batches start and end, in msgpack.
 _MAX_ROUTES = 65_536

@@ -12,8 +12,8 @@ from prometheus_client import CollectorRegistry, Counter
 from warmpod_indexer.streams.settings import StreamSettings
 from warmpod_indexer.streams.snapshot import VERSION, Snapshot, SnapshotError
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto import redis_client
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime import redis_client
+from warmpod_proto.runtime.logs import ThrottledLog
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis

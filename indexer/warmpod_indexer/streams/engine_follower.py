@@ -15,7 +15,7 @@ from enum import Enum, auto
 from warmpod_indexer.streams.backlog import Backlog
 from warmpod_indexer.streams.mirror import Fetch, Incident, Mirror
 from warmpod_indexer.streams.snapshot import Mark, timestamp_of
-from warmpod_proto.framing import Message
+from warmpod_proto.kv.framing import Message
 
 PATIENCE_SECONDS = 30.0
 """How long hidden blocks wait for an engine that says nothing at all, and so may only be paused."""

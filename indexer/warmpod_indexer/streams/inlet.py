@@ -11,11 +11,11 @@ from zmq.utils.monitor import parse_monitor_message
 
 from warmpod_indexer.streams.roster import Refusal
 from warmpod_indexer.streams.sockets import Reader, Sockets
-from warmpod_proto.addresses import Endpoint
-from warmpod_proto.framing import Message
-from warmpod_proto.http import cannot_listen
-from warmpod_proto.logs import ThrottledLog
-from warmpod_proto.stamps import snapshot_request
+from warmpod_proto.kv.framing import Message
+from warmpod_proto.kv.stamps import snapshot_request
+from warmpod_proto.runtime.addresses import Endpoint
+from warmpod_proto.runtime.http import cannot_listen
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

@@ -13,10 +13,10 @@ from warmpod_indexer.streams.mirror import Fetch
 from warmpod_indexer.streams.roster import Refusal
 from warmpod_indexer.streams.sockets import Reader, Sockets
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto import framing
-from warmpod_proto.addresses import Endpoint
-from warmpod_proto.framing import FramingError, Message
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.kv import framing
+from warmpod_proto.kv.framing import FramingError, Message
+from warmpod_proto.runtime.addresses import Endpoint
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

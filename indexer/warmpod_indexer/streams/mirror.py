@@ -11,8 +11,8 @@ import xxhash
 from warmpod_indexer.index import DumpError, FindPrefix, PodCache
 from warmpod_indexer.scores import PodState
 from warmpod_indexer.streams.snapshot import Mark, Snapshot, SnapshotError
-from warmpod_proto.framing import Message
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.kv.framing import Message
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

@@ -5,8 +5,8 @@ import math
 from enum import Enum
 
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.addresses import Address
-from warmpod_proto.framing import parse_topic
+from warmpod_proto.kv.framing import parse_topic
+from warmpod_proto.runtime.addresses import Address
 
 _DEPARTED_SECONDS = 300.0
 _DEPARTED_NAMES = 16_384

@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Annotated
 
 from warmpod_indexer.pods import MAX_RANKS
-from warmpod_proto.addresses import Endpoint
-from warmpod_proto.errors import UsageError
-from warmpod_proto.redis_client import RedisSettings
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.addresses import Endpoint
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.redis_client import RedisSettings
+from warmpod_proto.runtime.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)

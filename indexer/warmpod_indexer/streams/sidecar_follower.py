@@ -9,9 +9,9 @@ from warmpod_indexer.streams.backlog import Backlog
 from warmpod_indexer.streams.engine_follower import PATIENCE_SECONDS
 from warmpod_indexer.streams.mirror import Fetch, Incident, Mirror
 from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
-from warmpod_proto.framing import Message
-from warmpod_proto.logs import ThrottledLog
-from warmpod_proto.stamps import SNAPSHOT_START, Kind, Stamp, Trust, read_snapshot_part
+from warmpod_proto.kv.framing import Message
+from warmpod_proto.kv.stamps import SNAPSHOT_START, Kind, Stamp, Trust, read_snapshot_part
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 from warmpod_indexer.index import batch_timestamp
-from warmpod_proto.framing import Message
+from warmpod_proto.kv.framing import Message
 
 VERSION = 1
 _MAGIC = b"warmpod-snapshot"

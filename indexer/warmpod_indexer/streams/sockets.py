@@ -11,8 +11,8 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from warmpod_proto.errors import UsageError
-from warmpod_proto.security import read_secret
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.security import read_secret
 
 _TURN_SECONDS = 0.004
 _QUEUED_PER_PEER = 64

@@ -8,8 +8,8 @@ from warmpod_indexer.streams.healing import RoutedPrompts
 from warmpod_indexer.streams.mirror import Fetch, Incident, Mirror, Tally
 from warmpod_indexer.streams.sidecar_follower import SidecarFollower
 from warmpod_indexer.streams.snapshot import Snapshot
-from warmpod_proto.framing import Message, parse_topic
-from warmpod_proto.stamps import Stamp, read_stamp
+from warmpod_proto.kv.framing import Message, parse_topic
+from warmpod_proto.kv.stamps import Stamp, read_stamp
 
 
 class Stream:

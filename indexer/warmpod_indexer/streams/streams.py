@@ -23,7 +23,7 @@ from warmpod_indexer.streams.settings import StreamSettings
 from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
 from warmpod_indexer.streams.sockets import Curve, Sockets
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

@@ -15,7 +15,7 @@ from warmpod_indexer.prompt import MediaSpan, TokenIds
 from warmpod_indexer.tokens.conversation import has_media, reasoning_of, template_arguments
 from warmpod_indexer.tokens.request import Api, CannotRender, Request
 from warmpod_indexer.tokens.truncation import truncation
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

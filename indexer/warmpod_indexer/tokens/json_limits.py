@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 
 # A decoder holds the interpreter from start to end, even in a thread. This many values take some 50 ms.
 MAX_VALUES = 500_000

@@ -13,7 +13,7 @@ from warmpod_indexer.tokens.demo import DEMO_MODEL, demo_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.rebuilding import as_engines_load_it
 from warmpod_indexer.tokens.template import ChatTemplate
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 _FILES = [
     "tokenizer.json",

@@ -10,7 +10,7 @@ from warmpod_indexer.keys import parse_token_ids
 from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens import json_limits
 from warmpod_indexer.tokens.settings import RequestLimits
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 
 _DEFAULT_LIMITS = RequestLimits()
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Annotated, Self
 
-from warmpod_proto.errors import UsageError
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.settings import Settings
 
 # Deeper values would overflow Python's stack in a chat template.
 _DEEPEST_JSON = 256

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from warmpod_indexer.pods import EngineLoad
 from warmpod_indexer.scores import PodState
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_router.decision import fastest, holding
 from warmpod_router.decision.account import SeenPrefixes, TokenAccount
 from warmpod_router.decision.explanation import Divergence, Explanation, PodExplanation

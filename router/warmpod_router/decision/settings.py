@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.settings import Settings
 
 PolicyName = Literal[
     "fastest", "longest-prefix", "round-robin", "least-load", "threshold", "weighted", "additive", "product"

@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
-from warmpod_proto.addresses import Address
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.stubs import ext_proc_pb2 as pb
 
 LB_NAMESPACE = "envoy.lb"

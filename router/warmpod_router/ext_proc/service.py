@@ -7,8 +7,8 @@ from collections.abc import AsyncIterator, Callable, Iterable
 import grpc
 
 from warmpod_indexer.fleet.fleet import Fleet
-from warmpod_proto.errors import ApiError
-from warmpod_proto.rpc import Context, Health, new_server
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.rpc import Context, Health, new_server
 from warmpod_proto.stubs import ext_proc_pb2 as pb
 from warmpod_proto.stubs.ext_proc_pb2_grpc import ExternalProcessorServicer, add_ExternalProcessorServicer_to_server
 from warmpod_router.bodies import body_too_large

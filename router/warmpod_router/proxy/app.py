@@ -8,8 +8,8 @@ from aiohttp.http_exceptions import HttpProcessingError
 from multidict import CIMultiDict
 
 from warmpod_indexer.fleet.fleet import Fleet
-from warmpod_proto.errors import ApiError
-from warmpod_proto.http import error_response, json_response
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.http import error_response, json_response
 from warmpod_router.bodies import body_too_large
 from warmpod_router.failures import Failure, stalled_client
 from warmpod_router.flight import RANK_HEADER, Flight, next_stage

@@ -4,7 +4,7 @@ import time
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.pods import ServedModels
-from warmpod_proto.errors import model_not_found
+from warmpod_proto.runtime.errors import model_not_found
 
 _STARTED = int(time.time())
 

@@ -10,8 +10,8 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from multidict import CIMultiDict
 
-from warmpod_proto.errors import ApiError
-from warmpod_proto.http import stream_response
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.http import stream_response
 from warmpod_router.failures import Failure
 from warmpod_router.flight import Flight
 from warmpod_router.proxy import headers

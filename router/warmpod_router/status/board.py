@@ -14,8 +14,8 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodState
-from warmpod_proto.errors import ApiError
-from warmpod_proto.http import json_response
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.http import json_response
 from warmpod_router.status.history import STEPS, Decision, Histories, Summary, Tally
 from warmpod_router.status.page import Page
 

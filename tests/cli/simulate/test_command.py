@@ -9,7 +9,7 @@ from cyclopts import CycloptsError
 
 from warmpod.cli import run
 from warmpod.simulate.settings import Goal
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 SMALL = ["unshared", "--requests", "60", "--pods", "2", "--cache-tokens", "100000"]
 

@@ -6,7 +6,7 @@ import pytest
 from warmpod.simulate.trace import read_trace
 from warmpod.simulate.traffic import token_ids
 from warmpod.simulate.workloads import WORKLOADS, generate
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 LINES = [
     {"timestamp": 1000, "input_length": 1100, "output_length": 20, "hash_ids": [7, 8, 9]},

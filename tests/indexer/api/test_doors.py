@@ -13,11 +13,11 @@ from tests.support.central_indexer import CentralIndexer
 from tests.support.certificates import Authority
 from tests.support.scripted_pods import eventually
 from warmpod import AsyncClient, Client, ClientError, ClientTls
-from warmpod_indexer.remote import RemoteScorer
+from warmpod_indexer.client.remote import RemoteScorer
 from warmpod_indexer.settings import RemoteSettings
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
-from warmpod_proto.security import SecuritySettings, read_secrets
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.security import SecuritySettings, read_secrets
 
 
 @pytest.fixture(scope="module")

@@ -10,12 +10,12 @@ from prometheus_client import CollectorRegistry
 from tests.support.central_indexer import CentralIndexer, stored
 from tests.support.processes import free_address
 from tests.support.scripted_pods import eventually
+from warmpod_indexer.client.remote import RemoteScorer
 from warmpod_indexer.prompt import Prompt
-from warmpod_indexer.remote import RemoteScorer
 from warmpod_indexer.scorer import ScorerUnavailable
 from warmpod_indexer.settings import RemoteSettings
-from warmpod_proto.addresses import Address
-from warmpod_proto.events import BlockStored
+from warmpod_proto.kv.events import BlockStored
+from warmpod_proto.runtime.addresses import Address
 
 TOKENS = array("Q", list(b"The quick brown fox!"))
 PROMPT = Prompt("demo", TOKENS)

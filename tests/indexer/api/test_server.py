@@ -17,8 +17,8 @@ from warmpod_indexer.api import scoring
 from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.server import serve
 from warmpod_indexer.settings import IndexerSettings
-from warmpod_proto.addresses import Address
-from warmpod_proto.rpc import channel_options
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.rpc import channel_options
 from warmpod_proto.stubs.llm_d_pb2 import GetPodScoresRequest
 from warmpod_proto.stubs.llm_d_pb2_grpc import IndexerServiceStub
 

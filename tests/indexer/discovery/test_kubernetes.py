@@ -10,7 +10,7 @@ import pytest
 from tests.support.kubernetes import Cluster, Refused
 from warmpod_indexer.discovery import discover, kubernetes
 from warmpod_indexer.discovery.settings import DiscoverySettings
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 VLLM = {"app": "vllm"}
 RBAC = "rbac.authorization.k8s.io/v1"

@@ -4,7 +4,7 @@ import pytest
 from warmpod_indexer.discovery.pod_objects import PodObject, ReadyPods
 from warmpod_indexer.discovery.settings import DiscoverySettings
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 
 SETTINGS = DiscoverySettings(selector="app=vllm", pod_events_port=5557)
 

@@ -19,10 +19,10 @@ from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.pods import PodSpec
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import UsageError
-from warmpod_proto.http import listening
-from warmpod_proto.security import SecuritySettings
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.http import listening
+from warmpod_proto.runtime.security import SecuritySettings
 
 QUICK = {"health_interval": 0.05, "models_interval": 0.05, "metrics_interval": 0.05, "health_timeout": 20}
 

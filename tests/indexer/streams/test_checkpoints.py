@@ -8,7 +8,7 @@ from tests.support.redis_server import RedisServer
 from warmpod_indexer.streams import checkpoints
 from warmpod_indexer.streams.checkpoints import Checkpoints
 from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.logs import ThrottledLog
 
 KEY = "warmpod:checkpoint:v1:127.0.0.1%3A1:0"
 

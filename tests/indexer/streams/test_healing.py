@@ -13,8 +13,8 @@ from warmpod_indexer.streams import healing
 from warmpod_indexer.streams.healing import RoutedPrompts
 from warmpod_indexer.streams.mirror import Tally
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto.events import BlockRemoved, encode_batch
-from warmpod_proto.framing import Message
+from warmpod_proto.kv.events import BlockRemoved, encode_batch
+from warmpod_proto.kv.framing import Message
 from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.sequence import Adapter
 

@@ -16,9 +16,9 @@ from warmpod_indexer.server import serve
 from warmpod_indexer.settings import IndexerSettings
 from warmpod_indexer.streams import link, streams
 from warmpod_indexer.streams.settings import StreamSettings
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.errors import UsageError
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.logs import ThrottledLog
 
 
 def refused(indexer, reason):

@@ -9,7 +9,7 @@ from tests.support.recordings import Batch
 from warmpod_indexer.index import Index
 from warmpod_indexer.streams.mirror import Tally
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto.framing import Message, make_topic
+from warmpod_proto.kv.framing import Message, make_topic
 
 
 @pytest.mark.parametrize("every", [2, 5, 9, 23])

@@ -13,7 +13,7 @@ from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.template import ChatTemplate
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 
 LETTERS = "ab<>| \nA▁é"
 MERGES = [["▁", "a"], ["a", "b"], ["▁", "▁"], ["a", "<"], [">", "a"], [" ", "<"], ["\n", "\n"], ["b", " "]]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from warmpod_indexer.tokens import json_limits
 from warmpod_indexer.tokens.request import Api, parse_model, parse_request
 from warmpod_indexer.tokens.settings import RequestLimits, TokenizerChoice, TokenSettings
-from warmpod_proto.errors import ApiError, UsageError
+from warmpod_proto.runtime.errors import ApiError, UsageError
 
 CHAT, COMPLETIONS = Api.CHAT.value, Api.COMPLETIONS.value
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}

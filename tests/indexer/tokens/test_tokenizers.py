@@ -24,8 +24,8 @@ from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.settings import TokenizerChoice, TokenSettings
 from warmpod_indexer.tokens.tokenizers import Tokenizers
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_worker.settings import AdapterOption
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 
 from tests.router.decision.desk import Desk, text
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 
 
 def test_a_hit_wins_until_the_queue_before_it_is_longer_than_what_it_saves():

@@ -5,7 +5,7 @@ import pytest
 
 from tests.router.decision.desk import Desk, text
 from warmpod_indexer.scores import PodScore, PodState
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_router.decision.request import Usage
 from warmpod_router.decision.settings import PolicyName
 

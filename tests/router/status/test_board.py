@@ -1,6 +1,6 @@
 from tests.support.processes import free_address
 from tests.support.scripted_pods import chat, eventually, rig
-from warmpod_proto.addresses import Address
+from warmpod_proto.runtime.addresses import Address
 
 
 async def test_with_its_indexer_away_a_router_still_shows_pods_and_decisions_but_no_prompt():

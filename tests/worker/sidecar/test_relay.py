@@ -8,8 +8,8 @@ from tests.support.recordings import Batch
 from warmpod_indexer.index import Index
 from warmpod_indexer.streams.mirror import Tally
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto.framing import Message, make_topic
-from warmpod_proto.stamps import Stamp, read_stamp, stamped
+from warmpod_proto.kv.framing import Message, make_topic
+from warmpod_proto.kv.stamps import Stamp, read_stamp, stamped
 from warmpod_worker.sidecar.relay import Relay
 
 

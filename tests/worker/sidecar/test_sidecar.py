@@ -19,11 +19,11 @@ from tests.support.processes import answers_ok, free_address, free_endpoint, war
 from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.streams import link
 from warmpod_indexer.streams.snapshot import Snapshot
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.errors import UsageError
-from warmpod_proto.events import BlockStored, encode_batch
-from warmpod_proto.http import json_response, listening
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.kv.events import BlockStored, encode_batch
+from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.http import json_response, listening
+from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_worker.sidecar.server import serve
 from warmpod_worker.sidecar.settings import SidecarSettings
 

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import BodyPartReader, web
 from aiohttp.http_exceptions import HttpProcessingError
 
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_worker.backend import ADAPTER_FILES, AdapterBuffer, AdapterError, AdapterSource
 from warmpod_worker.settings import WorkerSettings
 from warmpod_worker.worker import Worker

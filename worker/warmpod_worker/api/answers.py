@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from warmpod_proto.errors import ApiError
-from warmpod_proto.http import json_response, stream_response
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.http import json_response, stream_response
 from warmpod_worker.api.options import StreamOptions
 from warmpod_worker.generation import Generation
 

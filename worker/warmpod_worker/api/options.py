@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from warmpod_proto.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_worker.engine.sequence import Sampling
 
 _Count = Annotated[int, Meta(ge=1)]

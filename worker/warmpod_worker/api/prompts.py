@@ -9,7 +9,7 @@ from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.request import Api, Request
-from warmpod_proto.errors import ApiError, UsageError
+from warmpod_proto.runtime.errors import ApiError, UsageError
 from warmpod_worker.api.options import Options
 from warmpod_worker.engine.sequence import Sequence
 from warmpod_worker.settings import WorkerSettings

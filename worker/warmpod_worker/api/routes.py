@@ -12,10 +12,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from warmpod_indexer.tokens.demo import DEMO_MODEL
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.request import Api, Request, parse_request
-from warmpod_proto.addresses import Endpoint
-from warmpod_proto.errors import ApiError
-from warmpod_proto.http import json_response, openai_errors
-from warmpod_proto.security import BearerTokens
+from warmpod_proto.runtime.addresses import Endpoint
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.http import json_response, openai_errors
+from warmpod_proto.runtime.security import BearerTokens
 from warmpod_worker.api.adapter_routes import AdapterRoutes
 from warmpod_worker.api.answers import Answer
 from warmpod_worker.api.options import StreamOptions, read_options

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from warmpod_proto.events import AllBlocksCleared, BlockRemoved, BlockStored, Event
+from warmpod_proto.kv.events import AllBlocksCleared, BlockRemoved, BlockStored, Event
 from warmpod_worker.engine.sequence import Adapter, Block, Sequence
 
 _MEDIUM = "GPU"  # vLLM's name for the main pool, on any device.

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Annotated
 
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.settings import Settings
 from warmpod_worker.engine.scheduler import Batch
 
 

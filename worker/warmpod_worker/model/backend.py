@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 from warmpod_worker.backend import AdapterError, AdapterSource, make_cache
 from warmpod_worker.engine.scheduler import Batch
 from warmpod_worker.engine.sequence import Adapter

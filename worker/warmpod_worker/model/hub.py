@@ -6,7 +6,7 @@ from typing import NamedTuple
 import msgspec
 
 from warmpod_indexer.tokens.loading import is_path
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.errors import UsageError
 from warmpod_worker.model.config import ModelConfig, read_config
 from warmpod_worker.model.tensors import LoadError, read_small_file
 

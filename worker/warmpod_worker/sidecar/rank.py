@@ -10,9 +10,9 @@ from warmpod_indexer.streams.link import Fetches, Link
 from warmpod_indexer.streams.roster import Refusal
 from warmpod_indexer.streams.sockets import Curve
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto import framing, stamps
-from warmpod_proto.framing import Message
-from warmpod_proto.publisher import Publisher, PublisherSettings
+from warmpod_proto.kv import framing, stamps
+from warmpod_proto.kv.framing import Message
+from warmpod_proto.kv.publisher import Publisher, PublisherSettings
 from warmpod_worker.sidecar.relay import Relay
 from warmpod_worker.sidecar.settings import SidecarSettings
 

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from warmpod_indexer.scores import PodState
 from warmpod_indexer.streams.mirror import Mirror
-from warmpod_proto import stamps
-from warmpod_proto.framing import Message
-from warmpod_proto.stamps import Kind, Stamp, Trust
+from warmpod_proto.kv import stamps
+from warmpod_proto.kv.framing import Message
+from warmpod_proto.kv.stamps import Kind, Stamp, Trust
 
 HEARTBEAT_SECONDS = 0.5
 _SNAPSHOT_SECONDS = 0.25

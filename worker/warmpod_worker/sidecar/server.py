@@ -17,9 +17,9 @@ from warmpod_indexer.streams.link import Fetches, set_models
 from warmpod_indexer.streams.metrics import StreamMetrics
 from warmpod_indexer.streams.sockets import Curve, Sockets
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto.http import json_response, listening
-from warmpod_proto.logs import ThrottledLog
-from warmpod_proto.security import read_secret
+from warmpod_proto.runtime.http import json_response, listening
+from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.security import read_secret
 from warmpod_worker.sidecar import state_dir
 from warmpod_worker.sidecar.rank import Rank
 from warmpod_worker.sidecar.settings import SidecarSettings

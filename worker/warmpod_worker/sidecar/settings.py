@@ -6,8 +6,8 @@ from typing import Annotated
 
 from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.streams.settings import IntakeSettings, check_ranks
-from warmpod_proto.addresses import Address, Endpoint
-from warmpod_proto.errors import UsageError
+from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.errors import UsageError
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
 from warmpod_indexer.streams.stream import Stream
-from warmpod_proto.errors import UsageError
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote, urlsplit
 
-from warmpod_proto.errors import UsageError
-from warmpod_proto.security import ClientTls, read_secret
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.security import ClientTls, read_secret
+from warmpod_proto.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from redis.asyncio import Redis

@@ -1,8 +1,16 @@
 """Why a connection failed, in words."""
 
+import errno
 import os
 import socket
 import ssl
+
+_LOCAL_LIMITS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+def is_local_limit(error: BaseException) -> bool:
+    """Whether this process ran out of descriptors or memory, which says nothing about the other end."""
+    return getattr(error, "errno", None) in _LOCAL_LIMITS
 
 
 def describe(error: OSError) -> str:

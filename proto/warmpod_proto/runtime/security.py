@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from warmpod_proto.errors import UsageError
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.settings import Settings
 
 if TYPE_CHECKING:
     import grpc

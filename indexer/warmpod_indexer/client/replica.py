@@ -11,8 +11,8 @@ from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from prometheus_client import Counter
 
-from warmpod_proto.addresses import Address
-from warmpod_proto.rpc import Metadata, channel_options
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.rpc import Metadata, channel_options
 from warmpod_proto.stubs import warmpod_pb2 as pb
 from warmpod_proto.stubs.warmpod_pb2_grpc import IndexerStub
 

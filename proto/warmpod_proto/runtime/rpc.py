@@ -10,8 +10,8 @@ import grpc
 from grpc_health.v1 import health_pb2_grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
-from warmpod_proto.addresses import Address
-from warmpod_proto.http import cannot_listen
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.http import cannot_listen
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Metadata = tuple[tuple[str, str], ...]

@@ -11,9 +11,9 @@ from aiohttp import HttpVersion11, web
 from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from warmpod_proto.addresses import Address
-from warmpod_proto.errors import ApiError, UsageError
-from warmpod_proto.logs import ThrottledLog
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import ApiError, UsageError
+from warmpod_proto.runtime.logs import ThrottledLog
 
 _log = ThrottledLog(__name__)
 

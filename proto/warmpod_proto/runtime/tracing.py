@@ -8,8 +8,8 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Annotated, Self
 from urllib.parse import urlsplit
 
-from warmpod_proto.errors import UsageError
-from warmpod_proto.settings import Settings
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.settings import Settings
 
 if TYPE_CHECKING:
     from opentelemetry import trace

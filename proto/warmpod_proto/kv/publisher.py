@@ -10,13 +10,13 @@ from typing import Annotated, Any, Self
 import zmq
 import zmq.asyncio
 
-from warmpod_proto import framing
-from warmpod_proto.addresses import Endpoint
-from warmpod_proto.errors import UsageError
-from warmpod_proto.framing import FramingError, Message
-from warmpod_proto.http import cannot_listen
-from warmpod_proto.logs import ThrottledLog
-from warmpod_proto.settings import Settings
+from warmpod_proto.kv import framing
+from warmpod_proto.kv.framing import FramingError, Message
+from warmpod_proto.runtime.addresses import Endpoint
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.http import cannot_listen
+from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.settings import Settings
 
 _log = ThrottledLog(__name__)
 

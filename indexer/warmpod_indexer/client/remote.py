@@ -11,19 +11,19 @@ import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from warmpod_indexer.api.messages import prompt_message, read_packed_scores, read_pods
+from warmpod_indexer.client.replica import Condition, Replica
 from warmpod_indexer.discovery.dns import follow_name
 from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.prompt import Prompt
-from warmpod_indexer.replica import Condition, Replica
 from warmpod_indexer.scorer import PodStatus, ScorerUnavailable
 from warmpod_indexer.scores import PodScore
 from warmpod_indexer.settings import RemoteSettings
-from warmpod_proto.addresses import Address
-from warmpod_proto.logs import ThrottledLog
-from warmpod_proto.rpc import bearer
-from warmpod_proto.security import read_secret
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.rpc import bearer
+from warmpod_proto.runtime.security import read_secret
+from warmpod_proto.runtime.tracing import current_span
 from warmpod_proto.stubs import warmpod_pb2 as pb
-from warmpod_proto.tracing import current_span
 
 log = ThrottledLog(__name__)
 

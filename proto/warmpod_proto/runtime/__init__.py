@@ -1,0 +1,1 @@
+"""What every process needs: settings, errors, logs, tracing, TLS, tokens, listeners and background tasks."""
