@@ -6,7 +6,7 @@ import contextlib
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import Scorer, ScorerUnavailable
-from warmpod_indexer.tokens.request import Request as Parsed
+from warmpod_indexer.tokens.request import InferenceRequest as Parsed
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.errors import ApiError, model_not_found
 from warmpod_proto.runtime.logs import ThrottledLog

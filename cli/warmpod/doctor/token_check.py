@@ -13,7 +13,7 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.tokens.engine import EngineRenderer
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_indexer.tokens.request import Api, CannotRender, Request, parse_request
+from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, parse_request
 from warmpod_indexer.tokens.settings import TokenizerChoice
 from warmpod_indexer.tokens.shelf import Load, Sources, sources_of
 from warmpod_indexer.tokens.tokenizers import first_difference
@@ -58,7 +58,7 @@ class TokenCheck:
             self._loads[sources] = Load(sources)
         return self._loads.get(sources)
 
-    async def _difference(self, prober: Prober, request: Request, tokenizer: ModelTokenizer) -> str | None:
+    async def _difference(self, prober: Prober, request: InferenceRequest, tokenizer: ModelTokenizer) -> str | None:
         try:
             ours = await asyncio.to_thread(tokenizer.tokenize, request)
         except CannotRender:
@@ -77,7 +77,7 @@ class TokenCheck:
             return None
         return None if count in (None, len(ours)) else f"we count {len(ours)} tokens and it counts {count}"
 
-    async def _without_tokenizer(self, prober: Prober, request: Request, load: Load | None) -> Finding | None:
+    async def _without_tokenizer(self, prober: Prober, request: InferenceRequest, load: Load | None) -> Finding | None:
         asked = await self._engines.render_on(prober.pod, request) is not None
         if asked and load is None:
             return None  # As configured.

@@ -12,7 +12,7 @@ from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodState, Scores
 from warmpod_indexer.settings import IndexingSettings
-from warmpod_indexer.tokens.request import Request
+from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.errors import ApiError
 
@@ -102,7 +102,7 @@ class Scoring:
             return None
         return Prompt(plain.model, tokens, plain.cache_salt or None), plain.pods or None
 
-    async def _base_model(self, request: Request) -> str | None:
+    async def _base_model(self, request: InferenceRequest) -> str | None:
         """Whose tokenizer to use for an adapter that only events tell of."""
         if self._fleet.knows(request.model) or (request.prompts and not isinstance(request.prompts[0], str)):
             return None

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from warmpod_indexer.tokens.json_limits import MAX_VALUES
-from warmpod_indexer.tokens.request import CannotRender, Request
+from warmpod_indexer.tokens.request import CannotRender, InferenceRequest
 
 Message = dict[str, Any]
 
@@ -20,7 +20,7 @@ _PART_FIELDS = {"type", "closed", "uuid", *_TEXT_FIELDS.values()}
 _UNSET = (None, "auto")
 
 
-def template_arguments(request: Request) -> dict[str, Any]:
+def template_arguments(request: InferenceRequest) -> dict[str, Any]:
     """What the template gets beside the messages and special tokens."""
     fields = request.fields
     given = fields.get("chat_template_kwargs") or {}

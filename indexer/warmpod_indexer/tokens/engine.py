@@ -13,7 +13,7 @@ from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_indexer.keys import parse_token_ids
 from warmpod_indexer.prompt import MediaSpan, TokenIds
 from warmpod_indexer.tokens.conversation import has_media, reasoning_of, template_arguments
-from warmpod_indexer.tokens.request import Api, CannotRender, Request
+from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest
 from warmpod_indexer.tokens.truncation import truncation
 from warmpod_proto.runtime.logs import ThrottledLog
 
@@ -62,7 +62,7 @@ class EngineRenderer:
         self._resting: dict[str, dict[str, float]] = {}
         fleet.subscribe(self._on_change)
 
-    async def render(self, request: Request, *, may_tokenize: bool = True) -> Rendered | None:
+    async def render(self, request: InferenceRequest, *, may_tokenize: bool = True) -> Rendered | None:
         """The answer of a pod that serves the model, or None if none can tell."""
         pods, turn = self._fleet.serving(request.model), next(self._turns)
         deadline = time.monotonic() + _TIMEOUT_SECONDS
@@ -72,7 +72,7 @@ class EngineRenderer:
                 return rendered
         return None
 
-    async def render_on(self, pod: Pod, request: Request, *, may_tokenize: bool = True) -> Rendered | None:
+    async def render_on(self, pod: Pod, request: InferenceRequest, *, may_tokenize: bool = True) -> Rendered | None:
         route = f"{request.api.value}/render"
         try:
             if self._is_open(pod, route) and (reply := await self._ask(pod, route, request, _render_body(request))):
@@ -94,7 +94,7 @@ class EngineRenderer:
                 self._rest(pod, failed, _FAILED_SECONDS)
         return None
 
-    async def _ask(self, pod: Pod, route: str, request: Request, body: bytes) -> Reply | None:
+    async def _ask(self, pod: Pod, route: str, request: InferenceRequest, body: bytes) -> Reply | None:
         reply = await self._fleet.call(pod, "POST", route, body, _TIMEOUT_SECONDS)
         if reply.status == 200:
             return reply
@@ -116,7 +116,7 @@ class EngineRenderer:
             self._resting.pop(pod.id, None)
 
 
-def _render_body(request: Request) -> bytes:
+def _render_body(request: InferenceRequest) -> bytes:
     if request.api is Api.COMPLETIONS:
         return msgspec.json.encode(request.fields | {"prompt": _plain(request.prompts[0])})
     # Without it the answer carries every image as a tensor. The last of two equal keys wins.
@@ -127,7 +127,7 @@ def _plain(prompt: str | TokenIds) -> str | list[int]:
     return prompt.tolist() if isinstance(prompt, array) else prompt
 
 
-def _tokenize_body(request: Request) -> bytes | None:
+def _tokenize_body(request: InferenceRequest) -> bytes | None:
     """The request in the fewer fields that /tokenize has, or None if those cannot express it."""
     fields = request.fields
     body: dict[str, Any] = {

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_hexdigest
 
 from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.conversation import BILLING_HEADER
-from warmpod_indexer.tokens.request import Request
+from warmpod_indexer.tokens.request import InferenceRequest
 
 # In the order in which templates print them.
 _PROMPT_FIELDS = ("tools", "documents", "instructions", "system", "messages", "input")
@@ -21,7 +21,7 @@ _MEDIA_KEYS = ("url", "image_url", "data", "file_data")
 _NO_TOKEN = (1 << 62).to_bytes(8, "little")
 
 
-def estimated_tokens(request: Request, limit: int) -> TokenIds:
+def estimated_tokens(request: InferenceRequest, limit: int) -> TokenIds:
     values = [*request.prompts[:1], *map(request.fields.get, _PROMPT_FIELDS)]
     text = "\n".join(_texts(values)).encode()[: 4 * limit]
     count = len(text) // 4

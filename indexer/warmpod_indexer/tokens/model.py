@@ -10,7 +10,7 @@ from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.boundaries import safe_marks
 from warmpod_indexer.tokens.buffers import id_bytes
 from warmpod_indexer.tokens.conversation import template_arguments
-from warmpod_indexer.tokens.request import Api, CannotRender, Request, too_long
+from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, too_long
 from warmpod_indexer.tokens.template import ChatTemplate
 from warmpod_indexer.tokens.truncation import truncation
 
@@ -42,14 +42,14 @@ class ModelTokenizer:
         wanted = "".join([*ends, *(template.source for template in templates.values())])
         self.marks = safe_marks(compiled.added_tokens.values(), wanted)
 
-    def tokenize(self, request: Request, max_model_len: int | None = None, index: int = 0) -> TokenIds:
+    def tokenize(self, request: InferenceRequest, max_model_len: int | None = None, index: int = 0) -> TokenIds:
         """The tokens of a chat, or of a completion's prompt number `index`. Raises `CannotRender`."""
         source = self.render(request) if request.api is Api.CHAT else request.prompts[index]
         if not isinstance(source, str):
             return truncation(request, max_model_len).apply(source)
         return self.finish(request, [self.encode_piece(source)], max_model_len)
 
-    def render(self, request: Request) -> str:
+    def render(self, request: InferenceRequest) -> str:
         """A chat's text."""
         arguments = template_arguments(request)
         template = self._templates.get("tool_use") if arguments["tools"] is not None else None
@@ -72,7 +72,7 @@ class ModelTokenizer:
             raise too_long(max_tokens)
         return id_bytes(encoding)
 
-    def finish(self, request: Request, pieces: Sequence[bytes], max_model_len: int | None) -> TokenIds:
+    def finish(self, request: InferenceRequest, pieces: Sequence[bytes], max_model_len: int | None) -> TokenIds:
         """Joins encoded pieces, adds the special tokens that the request asks for, and truncates."""
         tokens = _joined(pieces)
         cut = truncation(request, max_model_len)

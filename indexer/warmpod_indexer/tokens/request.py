@@ -37,7 +37,7 @@ class CannotRender(ApiError):
 
 
 @dataclass(slots=True)
-class Request:
+class InferenceRequest:
     api: Api
     model: str
     body: bytes = field(repr=False)
@@ -79,7 +79,7 @@ class Request:
 
 def parse_request(
     path: str, body: bytes, limits: RequestLimits = _DEFAULT_LIMITS, default_model: str | None = None
-) -> Request:
+) -> InferenceRequest:
     """On a path that is no `Api`, such as /tokenize, a body with `messages` is a chat and any other a completion."""
     api, prompts = _APIS.get(path), []
     if api is None or api is Api.COMPLETIONS:
@@ -98,7 +98,7 @@ def parse_request(
         raise ApiError(400, "`messages` must be a list of at least one message.", param="messages")
     if not isinstance(salt := fields.get("cache_salt"), str | None):
         raise ApiError(400, "`cache_salt` must be a text.", param="cache_salt")
-    return Request(api, model, body, fields, prompts, salt or None, values)
+    return InferenceRequest(api, model, body, fields, prompts, salt or None, values)
 
 
 def parse_model(body: bytes, limits: RequestLimits = _DEFAULT_LIMITS) -> str | None:

@@ -17,7 +17,7 @@ from warmpod_indexer.tokens.cache import TokenCache
 from warmpod_indexer.tokens.engine import EngineRenderer
 from warmpod_indexer.tokens.estimate import estimated_tokens
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_indexer.tokens.request import Api, CannotRender, Request, check_length, parse_model, parse_request
+from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, check_length, parse_model, parse_request
 from warmpod_indexer.tokens.settings import TokenSettings
 from warmpod_indexer.tokens.shelf import Load, Sources, sources_of
 from warmpod_indexer.tokens.truncation import truncation
@@ -87,7 +87,7 @@ class Tokenizers:
         await asyncio.gather(*self._checks, return_exceptions=True)
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def parse(self, path: str, body: bytes) -> Request:
+    async def parse(self, path: str, body: bytes) -> InferenceRequest:
         """`parse_request` under the configured limits. Its `model` is the name that pods list."""
         request = await self._run(len(body) <= _INLINE_BODY_BYTES, lambda: parse_request(path, body, self._settings))
         request.model = self._sglang_adapter(request) or request.model
@@ -96,7 +96,7 @@ class Tokenizers:
     async def parse_model(self, body: bytes) -> str | None:
         return await self._run(len(body) <= _INLINE_BODY_BYTES, lambda: parse_model(body, self._settings))
 
-    async def prompt(self, request: Request, base_model: str | None = None) -> Prompt | None:
+    async def prompt(self, request: InferenceRequest, base_model: str | None = None) -> Prompt | None:
         """None if there is nothing to go by. Raises `ApiError` for a prompt over the limit.
 
         A batch is read as its first prompt. `base_model` is for an adapter that only events tell of.
@@ -126,7 +126,7 @@ class Tokenizers:
         tokens = await self._run(_is_small(request), lambda: estimated_tokens(request, limit))
         return self._prompt(request, tokens, "estimated") if tokens else None
 
-    def _sglang_adapter(self, request: Request) -> str | None:
+    def _sglang_adapter(self, request: InferenceRequest) -> str | None:
         """SGLang lists an adapter by its name, but selects it by `lora_path`, or by the model `BASE:ADAPTER`."""
         base, adapter = request.model, request.fields.get("lora_path")
         if not self._fleet.knows(base):
@@ -134,7 +134,9 @@ class Tokenizers:
         served = self._fleet.catalog().get(adapter) if isinstance(adapter, str) else None
         return adapter if served and base in served.names and adapter in served.adapters else None
 
-    def _prompt(self, request: Request, tokens: TokenIds, way: str, media: tuple[MediaSpan, ...] = ()) -> Prompt:
+    def _prompt(
+        self, request: InferenceRequest, tokens: TokenIds, way: str, media: tuple[MediaSpan, ...] = ()
+    ) -> Prompt:
         check_length(len(tokens), self._settings)
         self._ways[way].inc()
         return Prompt(request.model, tokens, request.salt, media, way == "estimated", request.reads_cache)
@@ -144,7 +146,7 @@ class Tokenizers:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
-    async def _local(self, tokenizer: ModelTokenizer, request: Request) -> TokenIds | None:
+    async def _local(self, tokenizer: ModelTokenizer, request: InferenceRequest) -> TokenIds | None:
         context = self._context(request)
         text = None if request.api is Api.CHAT else str(request.prompts[0])
         max_tokens = self._settings.max_prompt_tokens if request.fields.get("truncate_prompt_tokens") is None else None
@@ -162,7 +164,7 @@ class Tokenizers:
         except CannotRender:
             return None
 
-    def _context(self, request: Request) -> int | None:
+    def _context(self, request: InferenceRequest) -> int | None:
         served = self._fleet.catalog().get(request.model)
         return served.max_model_len if served else None
 
@@ -204,7 +206,7 @@ class Tokenizers:
         for sources in self._loads.keys() - {sources for _, sources in wanted}:
             del self._loads[sources]
 
-    def _sample(self, model: _Model, request: Request, tokens: TokenIds) -> None:
+    def _sample(self, model: _Model, request: InferenceRequest, tokens: TokenIds) -> None:
         """Checks the first request of each shape, and a share of the rest, while the request goes its way."""
         rate, shape = self._settings.token_check_rate, (request.api, bool(request.fields.get("tools")))
         if (shape in model.checked and random.random() >= rate) or not rate or model.checking:
@@ -216,7 +218,7 @@ class Tokenizers:
             self._checks.add(check)
             check.add_done_callback(self._checks.discard)
 
-    async def _check(self, model: _Model, request: Request, tokens: TokenIds) -> None:
+    async def _check(self, model: _Model, request: InferenceRequest, tokens: TokenIds) -> None:
         try:
             rendered = await self._engines.render(request)
         finally:
@@ -232,7 +234,7 @@ class Tokenizers:
             )
 
 
-def _is_small(request: Request) -> bool:
+def _is_small(request: InferenceRequest) -> bool:
     return len(request.body) <= _INLINE_BODY_BYTES and request.values <= _INLINE_VALUES
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from warmpod_indexer.prompt import TokenIds
-from warmpod_indexer.tokens.request import CannotRender, Request
+from warmpod_indexer.tokens.request import CannotRender, InferenceRequest
 
 
 class Truncation(NamedTuple):
@@ -20,7 +20,7 @@ class Truncation(NamedTuple):
 _NONE = Truncation()
 
 
-def truncation(request: Request, max_model_len: int | None) -> Truncation:
+def truncation(request: InferenceRequest, max_model_len: int | None) -> Truncation:
     length = request.fields.get("truncate_prompt_tokens")
     if length is None:
         return _NONE

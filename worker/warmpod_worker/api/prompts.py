@@ -8,7 +8,7 @@ from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_indexer.tokens.request import Api, Request
+from warmpod_indexer.tokens.request import Api, InferenceRequest
 from warmpod_proto.runtime.errors import ApiError, UsageError
 from warmpod_worker.api.options import Options
 from warmpod_worker.engine.sequence import Sequence
@@ -40,7 +40,7 @@ class Prompts:
                     raise ApiError(400, f"This worker takes only token ids: {error}", param="prompt") from None
             return self._tokenizer
 
-    async def tokenize(self, request: Request) -> tuple[ModelTokenizer, list[TokenIds]]:
+    async def tokenize(self, request: InferenceRequest) -> tuple[ModelTokenizer, list[TokenIds]]:
         self._worker.adapter_for(request.model)
         has_text = request.api is Api.CHAT or any(isinstance(prompt, str) for prompt in request.prompts)
         tokenizer = await self.tokenizer() if has_text or not self._settings.timed else self._bytes
@@ -52,7 +52,7 @@ class Prompts:
         return tokenizer, encode() if len(request.body) <= _LARGEST_INLINE_BODY else await asyncio.to_thread(encode)
 
     def sequence(
-        self, request: Request, options: Options, tokenizer: ModelTokenizer, tokens: TokenIds
+        self, request: InferenceRequest, options: Options, tokenizer: ModelTokenizer, tokens: TokenIds
     ) -> tuple[Sequence, TextStream]:
         max_tokens = self._output_limit(request, options, tokens)
         script, context, ends = None, array("Q"), self._worker.backend.stop_tokens | tokenizer.eos_ids
@@ -76,7 +76,7 @@ class Prompts:
         decode = partial(tokenizer.decode, skip_special_tokens=options.skip_special_tokens is not False)
         return sequence, TextStream(decode, context, options.stop_strings)
 
-    def _output_limit(self, request: Request, options: Options, tokens: TokenIds) -> int:
+    def _output_limit(self, request: InferenceRequest, options: Options, tokens: TokenIds) -> int:
         field, limit = "messages" if request.api is Api.CHAT else "prompt", self._worker.backend.max_model_len
         if not tokens:
             raise ApiError(400, "The prompt is empty.", param=field)

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from warmpod_indexer.tokens.demo import DEMO_MODEL
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_indexer.tokens.request import Api, Request, parse_request
+from warmpod_indexer.tokens.request import Api, InferenceRequest, parse_request
 from warmpod_proto.runtime.addresses import Endpoint
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response, openai_errors
@@ -61,7 +61,7 @@ class Routes:
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
         return await handler(request)
 
-    async def _parse(self, http: web.Request) -> Request:
+    async def _parse(self, http: web.Request) -> InferenceRequest:
         path = http.path.removesuffix("/render")
         request = parse_request(path, await http.read(), default_model=self._settings.names[0])
         if len(request.prompts) > _MOST_PROMPTS:
