@@ -13,7 +13,7 @@ from tests.support.chats import model_folder, smol_folder
 from tests.support.engines import event_relay, front, worker
 from tests.support.fleet import INSTANT, Worker, workers
 from tests.support.processes import free_address, free_endpoint, warmpod
-from warmpod.doctor.rounds import examine_fleet
+from warmpod.doctor.run import check_fleet
 from warmpod.doctor.settings import DoctorSettings
 from warmpod_indexer.client.asynchronous import AsyncClient
 from warmpod_indexer.pods import PodSpec
@@ -53,7 +53,7 @@ def replay():
 
 
 async def doctor(*pods, wait=PATIENTLY, **options):
-    return await examine_fleet(DoctorSettings(pod=tuple(map(PodSpec.parse, pods)), wait=wait, **options))
+    return await check_fleet(DoctorSettings(pod=tuple(map(PodSpec.parse, pods)), wait=wait, **options))
 
 
 def codes(report, severity="failure", pod=0):

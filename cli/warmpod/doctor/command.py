@@ -8,13 +8,13 @@ import uvloop
 from rich.console import Console
 from rich.text import Text
 
-from warmpod.doctor.findings import Finding, PodReport, Report
-from warmpod.doctor.rounds import examine_fleet
+from warmpod.doctor.findings import DoctorReport, Finding, PodReport
+from warmpod.doctor.run import check_fleet
 from warmpod.doctor.settings import DoctorSettings
 from warmpod.terminal import printable
 
 _STYLES = {"failure": "bold red", "warning": "yellow"}
-# The report says all that these would log, and on a busy pod the index would complain of blocks older than the run.
+# The report repeats what these loggers say, and the index would warn of every block stored before the doctor began.
 _QUIET = ("warmpod_indexer.fleet", "warmpod_indexer.index", "warmpod_indexer.tokens")
 
 
@@ -22,7 +22,7 @@ def run(settings: DoctorSettings) -> int:
     if not logging.getLogger(__name__).isEnabledFor(logging.DEBUG):
         for name in _QUIET:
             logging.getLogger(name).setLevel(logging.ERROR)
-    report = uvloop.run(examine_fleet(settings))
+    report = uvloop.run(check_fleet(settings))
     if settings.json:
         print(msgspec.json.encode(report).decode())
     else:
@@ -30,7 +30,7 @@ def run(settings: DoctorSettings) -> int:
     return 0 if report.ok else 1
 
 
-def _show(console: Console, report: Report) -> None:
+def _show(console: Console, report: DoctorReport) -> None:
     for pod in report.pods:
         verdict = ("ok  ", "bold green") if pod.ok else ("FAIL", _STYLES["failure"])
         console.print(Text.assemble(verdict, " ", (pod.pod, "bold"), "  ", printable(pod.model or ""), _figures(pod)))

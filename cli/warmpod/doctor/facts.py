@@ -24,7 +24,7 @@ class Engine(StrEnum):
 
 
 @dataclass
-class Facts:
+class EngineFacts:
     engine: Engine = Engine.VLLM
     version: str | None = None
     prefix_caching: bool | None = None
@@ -38,10 +38,10 @@ class Facts:
     topic: str | None = None
 
 
-async def read_facts(fleet: Fleet, pod: Pod) -> Facts:
+async def read_facts(fleet: Fleet, pod: Pod) -> EngineFacts:
     models, metrics, sources, info, version = await asyncio.gather(*(_get(fleet, pod, path) for path in _PAGES))
     owner = _at(models.json(), "data", 0, "owned_by")
-    facts = Facts(Engine(owner) if owner in tuple(Engine) else Engine.VLLM, ranks=len(pod.load) or None)
+    facts = EngineFacts(Engine(owner) if owner in tuple(Engine) else Engine.VLLM, ranks=len(pod.load) or None)
     if isinstance(number := _at(version.json(), "version") or _at(info.json(), "version"), str):
         facts.version = number[:40]
     if config := re.search(rb"^vllm:cache_config_info\{.*", metrics.body, re.MULTILINE):
@@ -53,7 +53,7 @@ async def read_facts(fleet: Fleet, pod: Pod) -> Facts:
     elif facts.engine is Engine.SGLANG and isinstance(server := info.json(), dict):
         _read_sglang(facts, server)
     if facts.events and not facts.binds and facts.events.address.host == pod.spec.address.host:
-        # Its own address means that it connects there, unless it was told `*:0` and reports what it bound.
+        # An engine that was given `*:0` reports its own address and the port that it bound. Any other connects there.
         facts.binds = facts.events == pod.spec.events and await listens(facts.events)
     return facts
 
@@ -68,7 +68,7 @@ async def listens(endpoint: Endpoint) -> bool:
     return True
 
 
-def _read_vllm(facts: Facts, by_rank: dict[str, Any]) -> None:
+def _read_vllm(facts: EngineFacts, by_rank: dict[str, Any]) -> None:
     source = next(iter(by_rank.values()), None)
     facts.publishes = bool(_at(source, "enable_kv_cache_events")) and _at(source, "publisher") == "zmq"
     if facts.publishes:
@@ -78,7 +78,7 @@ def _read_vllm(facts: Facts, by_rank: dict[str, Any]) -> None:
         facts.ranks, facts.topic = max(len(by_rank), facts.ranks or 1), topic if isinstance(topic, str) else None
 
 
-def _read_sglang(facts: Facts, server: dict[str, Any]) -> None:
+def _read_sglang(facts: EngineFacts, server: dict[str, Any]) -> None:
     if isinstance(off := server.get("disable_radix_cache"), bool):
         facts.prefix_caching = not off
     if "kv_events" not in server:

@@ -43,8 +43,8 @@ class Finding(msgspec.Struct):
     """Several, where the evidence fits several."""
 
 
-class Probed(msgspec.Struct):
-    """The second sending of a probe to one rank."""
+class ProbeReport(msgspec.Struct):
+    """A probe's prediction and hit on one rank, when it was sent again."""
 
     rank: int
     prompt_tokens: int
@@ -56,7 +56,7 @@ class PodReport(msgspec.Struct):
     pod: str
     model: str | None = None
     ok: bool = True
-    probes: list[Probed] = []
+    probes: list[ProbeReport] = []
     findings: list[Finding] = []
 
     def add(self, *findings: Finding | None) -> None:
@@ -66,7 +66,7 @@ class PodReport(msgspec.Struct):
                 self.ok &= finding.severity != "failure"
 
 
-class Report(msgspec.Struct):
+class DoctorReport(msgspec.Struct):
     ok: bool
     pods: list[PodReport]
     findings: list[Finding]

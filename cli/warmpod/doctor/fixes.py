@@ -4,7 +4,7 @@ import json
 import shlex
 from dataclasses import dataclass
 
-from warmpod.doctor.facts import Engine, Facts
+from warmpod.doctor.facts import Engine, EngineFacts
 from warmpod.doctor.findings import Cause, Code
 from warmpod_indexer.pods import PodSpec
 from warmpod_proto.kv.framing import make_topic
@@ -31,7 +31,7 @@ _RECENT = {Engine.SGLANG: "SGLang 0.5.22"}
 class Fixes:
     pod: PodSpec
     model: str
-    facts: Facts
+    facts: EngineFacts
     central: Endpoint | None
     """Where the pod is to connect. None if it is to bind."""
 
@@ -44,7 +44,7 @@ class Fixes:
         return Cause(Code.EVENTS_OFF, fix)
 
     def unless_sidecar(self, cause: Cause, bound: int) -> Cause:
-        """`cause` would bypass a sidecar, which may only be dialling another port than the engine has `bound`."""
+        """Puts a sidecar's fix before that of `cause`: the sidecar may just dial the wrong port of the engine."""
         outlet = f" and --events-to {self._central_from_pod}" if self.central else ""
         fix = f"If the pod has a sidecar, give that --engine-events tcp://127.0.0.1:{bound}{outlet}."
         return Cause(cause.code, f"{fix} Otherwise: {cause.fix}")

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmpod.doctor.witnesses import Sighting, Witness
+from warmpod.doctor.observers import EventObserver, ObservedHit
 from warmpod_indexer.fleet.calls import EngineError
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.prompt import Prompt
 
-# Every vocabulary has these, and few use them for anything special.
+# Token ids that every vocabulary has, and that few use for special tokens.
 _IDS = range(110, 250)
 _LARGEST_USUAL_BLOCK = 128
-# Hybrid models raise their block size to many hundred tokens, and an engine may not say so. A last try covers that.
+# Hybrid models have blocks of many hundred tokens, and an engine may not say so. The last probe is long enough.
 _LAST_TRY_TOKENS = 2050
 _ANSWER_SECONDS = 60.0
 _POLL_SECONDS = 0.05
@@ -33,63 +33,63 @@ class ProbeRefused(Exception):
     pass
 
 
-class _Details(msgspec.Struct):
+class _CachedTokens(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class Usage(msgspec.Struct):
+class ProbeUsage(msgspec.Struct):
     prompt_tokens: int | None = None
-    prompt_tokens_details: _Details | None = None
+    prompt_tokens_details: _CachedTokens | None = None
 
     @property
     def cached_tokens(self) -> int | None:
         return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
 
 
-class _Answer(msgspec.Struct):
-    usage: Usage | None = None
+class _ProbeAnswer(msgspec.Struct):
+    usage: ProbeUsage | None = None
 
 
-class Outcome(NamedTuple):
+class ProbeResult(NamedTuple):
     probe: Prompt
-    sighting: Sighting | None
+    hit: ObservedHit | None
     shows_salt: bool
     cached_tokens: int | None
-    """What the pod reported for the second sending."""
+    """What the pod reported when the probe was sent again."""
 
 
 @dataclass(frozen=True)
 class Prober:
     fleet: Fleet
     pod: Pod
-    witness: Witness | None
+    observer: EventObserver | None
     block_size: int | None
     wait: float
 
-    async def probe(self, model: str, rank: int | None, *, adapter: bool = False) -> Outcome:
+    async def probe(self, model: str, rank: int | None, *, adapter: bool = False) -> ProbeResult:
         """Sends a new prompt, waits for its event, and sends it again. Raises `ProbeRefused`."""
         sent: list[Prompt] = []
         seen = None
         for share in _WAIT_SHARES:
             sent.append(self._new_prompt(model, last_try=len(sent) == len(_WAIT_SHARES) - 1))
             await self._send(sent[-1], rank)
-            if self.witness is None or (seen := await self._watch(self.witness, sent, adapter, share * self.wait)):
+            if self.observer is None or (seen := await self._watch(self.observer, sent, adapter, share * self.wait)):
                 break
-        probe, sighting, shows_salt = seen or (sent[-1], None, False)
-        return Outcome(probe, sighting, shows_salt, (await self._send(probe, rank)).cached_tokens)
+        probe, hit, shows_salt = seen or (sent[-1], None, False)
+        return ProbeResult(probe, hit, shows_salt, (await self._send(probe, rank)).cached_tokens)
 
     async def heard_live(self, model: str, rank: int | None) -> bool:
-        """Tells live events from those that a running indexer has fetched by replay. Call it right after a sighting."""
-        assert self.witness is not None
+        """Whether events arrive too soon to have come by replay. Call it right after a hit was observed."""
+        assert self.observer is not None
         for _ in range(_LIVE_TRIES):
             probe = self._new_prompt(model, last_try=self.block_size is None)
             await self._send(probe, rank)
-            if await self._watch(self.witness, [probe], False, _LIVE_SECONDS):
+            if await self._watch(self.observer, [probe], False, _LIVE_SECONDS):
                 return True
-            await self._watch(self.witness, [probe], False, self.wait)  # The next try starts just after a fetch.
+            await self._watch(self.observer, [probe], False, self.wait)  # The next try starts just after a replay.
         return False
 
-    async def ask(self, path: str, body: dict[str, Any], rank: int | None = None) -> Usage:
+    async def ask(self, path: str, body: dict[str, Any], rank: int | None = None) -> ProbeUsage:
         headers = None if rank is None else {"X-data-parallel-rank": str(rank)}
         try:
             reply = await self.fleet.call(self.pod, "POST", path, body | {"max_tokens": 1}, _ANSWER_SECONDS, headers)
@@ -97,7 +97,7 @@ class Prober:
             raise ProbeRefused(f"{path}: {error}") from None
         try:
             if reply.status == 200:
-                return msgspec.json.decode(reply.body, type=_Answer).usage or Usage()
+                return msgspec.json.decode(reply.body, type=_ProbeAnswer).usage or ProbeUsage()
         except (ValueError, RecursionError):
             pass
         raise ProbeRefused(f"{path} answered {reply.status}: {reply.body[:200].decode(errors='replace')}")
@@ -110,21 +110,21 @@ class Prober:
             length = max(1, min(length, self.pod.models.max_model_len - 1))
         return Prompt(model, array("Q", random.choices(_IDS, k=length)), f"doctor-{secrets.token_hex(8)}")
 
-    async def _send(self, probe: Prompt, rank: int | None) -> Usage:
+    async def _send(self, probe: Prompt, rank: int | None) -> ProbeUsage:
         body = {"model": probe.model, "prompt": probe.tokens.tolist(), "cache_salt": probe.salt}
         return await self.ask("/v1/completions", body, rank)
 
     async def _watch(
-        self, witness: Witness, sent: list[Prompt], adapter: bool, seconds: float
-    ) -> tuple[Prompt, Sighting, bool] | None:
+        self, observer: EventObserver, sent: list[Prompt], adapter: bool, seconds: float
+    ) -> tuple[Prompt, ObservedHit, bool] | None:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
             for probe in sent:
                 # An old engine's events leave the salt out, so the probe shows as if it had none.
                 for shown in (probe, replace(probe, salt=None)):
-                    if await witness.sightings(shown, adapter):
+                    if await observer.hits(shown, adapter):
                         await asyncio.sleep(_POLL_SECONDS)  # Its blocks may come in several batches.
-                        if sightings := await witness.sightings(shown, adapter):
-                            return probe, sightings[0], shown is probe
+                        if hits := await observer.hits(shown, adapter):
+                            return probe, hits[0], shown is probe
         return None

@@ -15,7 +15,7 @@ ROUTER_ADMIN = Address("127.0.0.1", 8081)
 
 @dataclass(frozen=True, kw_only=True)
 class DoctorSettings(FleetSettings, RemoteSettings):
-    """Options that the router has too bear its names, so that its config file and variables apply."""
+    """Options shared with the router have the same names, so that its config file and variables apply."""
 
     json: Annotated[bool, "Print JSON."] = False
     wait: Annotated[float, "Seconds to wait for a probe's event.", "positive"] = 6.0

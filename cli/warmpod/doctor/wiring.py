@@ -1,10 +1,10 @@
-"""Reasons from evidence to causes, for the way of events from a pod to the router. No I/O."""
+"""Works out why a pod's events do not reach the router. No I/O."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 
-from warmpod.doctor.facts import Facts
+from warmpod.doctor.facts import EngineFacts
 from warmpod.doctor.findings import Cause, Code, Finding, failure, warning
 from warmpod.doctor.fixes import Fixes
 from warmpod_indexer.pods import PodSpec
@@ -12,7 +12,7 @@ from warmpod_proto.kv.framing import parse_topic
 from warmpod_proto.runtime.addresses import Address, Endpoint
 
 
-class Link(Enum):
+class DialResult(Enum):
     """How far dialling a pod's event port got."""
 
     CLOSED = auto()
@@ -20,12 +20,12 @@ class Link(Enum):
     SUBSCRIBED = auto()
 
 
-def colliding_ports(pods: Sequence[PodSpec], facts: Mapping[str, Facts]) -> Iterator[tuple[str, Finding]]:
+def colliding_ports(pods: Sequence[PodSpec], facts: Mapping[str, EngineFacts]) -> Iterator[tuple[str, Finding]]:
     """Rank r takes port + r for both of its sockets. Yields each pod that shares a port, with itself or another."""
     users: defaultdict[Address, list[tuple[str, str]]] = defaultdict(list)
     widths = {}
     for pod in pods:
-        told = facts.get(pod.id, Facts())
+        told = facts.get(pod.id, EngineFacts())
         widths[pod.id] = ranks = max(pod.ranks, told.ranks or 1)
         users[pod.address].append((pod.id, "the HTTP port"))
         bound = {
@@ -48,7 +48,7 @@ def colliding_ports(pods: Sequence[PodSpec], facts: Mapping[str, Facts]) -> Iter
 
 
 def wrong_topic(fixes: Fixes, topic: str, names: Sequence[str]) -> Finding | None:
-    """For a pod that connects, the topic is all that tells whose events they are."""
+    """A pod that connects is identified only by its topic."""
     pod, model = parse_topic(topic.encode()) or (None, None)
     if pod is None:
         return failure(f"Its topic is {topic!r}, not kv@<pod id>@<model>.", fixes.wrong_topic())
@@ -63,25 +63,25 @@ def is_name_of(pod: PodSpec, name: str) -> bool:
     return name in (pod.id, pod.address.host)
 
 
-def silence(fixes: Fixes, rank: int, link: Link | None, cache_hit: bool, topics_seen: bool) -> Finding:
-    """Why no event came for a probe. `link` is None if the pod was not dialled."""
+def no_events(fixes: Fixes, rank: int, dial: DialResult | None, cache_hit: bool, topics_seen: bool) -> Finding:
+    """Why no event came for a probe. `dial` is None if the pod was not dialled."""
     pod, facts = fixes.pod, fixes.facts
     if facts.publishes is False:
         return failure("The engine says that it publishes no KV events.", fixes.events_off())
     # With caching off nothing is published, however well the sockets are set up.
     caching = [] if cache_hit or facts.prefix_caching else [fixes.caching_off()]
     if fixes.central:
-        return _central_silence(fixes, fixes.central.for_rank(rank), caching, topics_seen)
+        return _no_central_events(fixes, fixes.central.for_rank(rank), caching, topics_seen)
     if pod.events is None:
         if facts.events:
             return failure(f"The engine connects to {facts.events}, and no --events is given.", fixes.bind_connect())
         evidence = "No event port is given for this pod, and the engine tells of none."
         return failure(evidence, fixes.events_off())
-    return _dialled_silence(fixes, pod.events.for_rank(rank), link, caching)
+    return _no_dialled_events(fixes, pod.events.for_rank(rank), dial, caching)
 
 
-def unseen(fixes: Fixes) -> Finding | None:
-    """What the engine's own report shows, where its events cannot be watched."""
+def unobserved(fixes: Fixes) -> Finding | None:
+    """A finding from the engine's own event settings, for when its events cannot be observed."""
     central, told = fixes.central, fixes.facts.events
     if central is None or told is None:
         return None
@@ -92,30 +92,30 @@ def unseen(fixes: Fixes) -> Finding | None:
     return None
 
 
-def _dialled_silence(fixes: Fixes, dialled: Endpoint, link: Link | None, caching: list[Cause]) -> Finding:
+def _no_dialled_events(fixes: Fixes, dialled: Endpoint, dial: DialResult | None, caching: list[Cause]) -> Finding:
     facts, given = fixes.facts, fixes.pod.events
     evidence = {
-        Link.NOT_A_PUBLISHER: f"What listens on {dialled} does not answer as an event publisher.",
-        Link.SUBSCRIBED: f"{dialled} took the subscription, and sent no event for the probe.",
-    }.get(link or Link.CLOSED, f"Nothing accepts a connection on {dialled}.")
-    key = [fixes.wrong_key()] if link is Link.NOT_A_PUBLISHER else []
+        DialResult.NOT_A_PUBLISHER: f"What listens on {dialled} does not answer as an event publisher.",
+        DialResult.SUBSCRIBED: f"{dialled} took the subscription, and sent no event for the probe.",
+    }.get(dial or DialResult.CLOSED, f"Nothing accepts a connection on {dialled}.")
+    key = [fixes.wrong_key()] if dial is DialResult.NOT_A_PUBLISHER else []
     if facts.events is None or given is None:
-        if link is Link.CLOSED:
+        if dial is DialResult.CLOSED:
             return failure(evidence, fixes.events_off(), fixes.bind_connect(), fixes.wrong_port())
         return failure(evidence, fixes.wrong_port(), *(key or [fixes.silent_behind_sidecar(), *caching]))
     port = facts.events.address.port
-    if not facts.binds or (facts.events == given and link is Link.NOT_A_PUBLISHER):
+    if not facts.binds or (facts.events == given and dial is DialResult.NOT_A_PUBLISHER):
         return failure(f"{evidence} The engine connects to {facts.events}.", fixes.bind_connect(), *key)
     if port != given.address.port:
         cause = fixes.wrong_port(port)
-        cause = fixes.unless_sidecar(cause, port) if link is Link.SUBSCRIBED else cause
+        cause = fixes.unless_sidecar(cause, port) if dial is DialResult.SUBSCRIBED else cause
         return failure(f"{evidence} The engine binds port {port}.", cause, *key)
-    if link is Link.CLOSED:
+    if dial is DialResult.CLOSED:
         return failure(f"{evidence} The engine says that it binds that port.", fixes.blocked())
     return failure(evidence, *(key or caching or [fixes.wrong_port()]))
 
 
-def _central_silence(fixes: Fixes, central: Endpoint, caching: list[Cause], topics_seen: bool) -> Finding:
+def _no_central_events(fixes: Fixes, central: Endpoint, caching: list[Cause], topics_seen: bool) -> Finding:
     facts, evidence = fixes.facts, f"No event for the probe came to {central}."
     if facts.events is None:
         topic = [] if topics_seen else [fixes.wrong_topic()]

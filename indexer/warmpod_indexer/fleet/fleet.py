@@ -3,19 +3,21 @@
 import asyncio
 import logging
 import time
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack
 from typing import Self
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from warmpod_indexer.discovery import discover, source_names
 from warmpod_indexer.fleet.calls import EngineCalls, Reply
-from warmpod_indexer.fleet.monitor import Monitor
+from warmpod_indexer.fleet.monitor import PodMonitor
 from warmpod_indexer.fleet.pacing import Pacing
-from warmpod_indexer.fleet.pod import Change, Listener, Pod
+from warmpod_indexer.fleet.pod import Change, Pod, PodListener
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.pods import PodSpec, ServedModels
 from warmpod_proto.runtime.security import read_secret
+from warmpod_proto.runtime.tasks import BackgroundTasks
 
 log = logging.getLogger(__name__)
 
@@ -25,18 +27,19 @@ _ROUTING_CHANGES = frozenset({Change.REMOVED, Change.MODELS, Change.HEALTHY, Cha
 
 
 class Fleet:
-    """Polls its pods while it is entered."""
+    """Polls its pods inside its `async with` block, which raises if a polling or discovery task fails."""
 
     def __init__(self, settings: FleetSettings, registry: CollectorRegistry) -> None:
         self.api_key = read_secret(settings.engine_api_key_file, "--engine-api-key-file")
         self._settings = settings
         self._pods: dict[str, Pod] = {}
         self._pacing = Pacing(settings, self._pods)
-        self._monitors: dict[str, tuple[Monitor, asyncio.Task[None]]] = {}
+        self._monitors: dict[str, tuple[PodMonitor, asyncio.Task[None]]] = {}
         self._listed: dict[str, Sequence[PodSpec]] = {}
         self._discovered = asyncio.Event()
-        self._listeners: list[Listener] = []
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._listeners: list[PodListener] = []
+        self._tasks = BackgroundTasks()
+        self._exits = AsyncExitStack()
         self._serving: dict[str | None, tuple[Pod, ...]] = {}
         self._catalog: dict[str, ServedModels] | None = None
         self._next_refresh = 0.0
@@ -47,16 +50,14 @@ class Fleet:
     async def __aenter__(self) -> Self:
         discovery = discover(self._settings, self._set_source)
         self._calls = EngineCalls(self.api_key)
-        self._spawn(discovery)
+        self._exits.push_async_callback(self._calls.close)
+        await self._exits.enter_async_context(self._tasks)
+        self._tasks.start(discovery)
         self._set_source(_CONFIGURED, self._settings.pod)
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await asyncio.sleep(0)  # A task that is cancelled before its first step never awaits its coroutine.
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self._calls.close()
+        await self._exits.aclose()
 
     @property
     def pods(self) -> Mapping[str, Pod]:
@@ -96,15 +97,15 @@ class Fleet:
         for monitor, _ in list(self._monitors.values()):
             await monitor.checked.wait()
 
-    def subscribe(self, listener: Listener) -> None:
-        """A late listener first hears how the fleet got to where it is."""
+    def subscribe(self, listener: PodListener) -> None:
+        """The listener is first called with the changes that describe each pod as it is now."""
         self._listeners.append(listener)
         for pod in self._pods.values():
             facts = {Change.ADDED: True, Change.MODELS: pod.models, Change.LOAD: pod.load, Change.HEALTHY: pod.healthy}
             for change in (change for change, holds in facts.items() if holds):
                 listener(pod, change)
 
-    def unsubscribe(self, listener: Listener) -> None:
+    def unsubscribe(self, listener: PodListener) -> None:
         self._listeners.remove(listener)
 
     def report_failure(self, pod_id: str, down: bool = False) -> None:
@@ -127,10 +128,10 @@ class Fleet:
     def schedule_refresh(self) -> asyncio.Task[None]:
         """Has every pod's models read again, as an adapter may just have been loaded.
 
-        Any client can cause this by naming an unknown model, so callers share a round, and rounds are spaced.
+        Any client can cause this by naming an unknown model, so callers share one refresh, and refreshes are spaced.
         """
         if self._coming_refresh is None:
-            self._coming_refresh = self._spawn(self._refresh())
+            self._coming_refresh = self._tasks.start(self._refresh())
         return self._coming_refresh
 
     async def refresh_models(self) -> None:
@@ -162,9 +163,9 @@ class Fleet:
 
     def _add(self, spec: PodSpec) -> None:
         pod = self._pods[spec.id] = Pod(spec)
-        monitor = Monitor(pod, self._settings, self._calls, self._pacing, self._tell)
-        self._monitors[pod.id] = monitor, self._spawn(monitor.run())
-        self._tell(pod, Change.ADDED)
+        monitor = PodMonitor(pod, self._settings, self._calls, self._pacing, self._notify)
+        self._monitors[pod.id] = monitor, self._tasks.start(monitor.run())
+        self._notify(pod, Change.ADDED)
 
     def _remove(self, pod_id: str) -> None:
         monitor, task = self._monitors.pop(pod_id)
@@ -173,11 +174,11 @@ class Fleet:
         pod = self._pods.pop(pod_id)
         pod.healthy = False
         log.info("pod %s has left", pod_id)
-        self._tell(pod, Change.REMOVED)
+        self._notify(pod, Change.REMOVED)
 
-    def _tell(self, pod: Pod, change: Change) -> None:
+    def _notify(self, pod: Pod, change: Change) -> None:
         if change is not Change.REMOVED and self._pods.get(pod.id) is not pod:
-            return  # An answer that was on its way when the pod left.
+            return  # The pod was removed while a call to it was in flight.
         if change in _ROUTING_CHANGES:
             self._serving.clear()
         if change in (Change.MODELS, Change.REMOVED):
@@ -192,14 +193,3 @@ class Fleet:
                 listener(pod, change)
             except Exception:
                 log.exception("a listener failed on %s of pod %s", change.name, pod.id)
-
-    def _spawn(self, work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-        task = asyncio.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
-        return task
-
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            log.error("a fleet task failed", exc_info=error)

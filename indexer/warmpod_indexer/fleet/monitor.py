@@ -10,7 +10,7 @@ from dataclasses import replace
 from warmpod_indexer.fleet.calls import EngineCalls, EngineDown, EngineError, EngineSilent, Reply
 from warmpod_indexer.fleet.gauges import read_gauges
 from warmpod_indexer.fleet.pacing import Pacing
-from warmpod_indexer.fleet.pod import Change, Listener, Pod
+from warmpod_indexer.fleet.pod import Change, Pod, PodListener
 from warmpod_indexer.fleet.reports import served_models, with_sglang_sources, with_vllm_sources
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_proto.runtime.logs import ThrottledLog
@@ -28,8 +28,10 @@ _NO_SUCH_ROUTE = (404, 405, 501)
 _SOURCE_ROUTES = (("/kv_event_sources", with_vllm_sources), ("/server_info", with_sglang_sources))
 
 
-class Monitor:
-    def __init__(self, pod: Pod, settings: FleetSettings, calls: EngineCalls, pacing: Pacing, tell: Listener) -> None:
+class PodMonitor:
+    def __init__(
+        self, pod: Pod, settings: FleetSettings, calls: EngineCalls, pacing: Pacing, notify: PodListener
+    ) -> None:
         self.pod = pod
         self.given = pod.spec
         """The spec before the engine's own report was added to it."""
@@ -38,7 +40,7 @@ class Monitor:
         self._settings = settings
         self._calls = calls
         self._pacing = pacing
-        self._tell = tell
+        self._notify = notify
         self._check_now = asyncio.Event()
         self._failures = self._refreshes = 0
         self._health_path = "/health"
@@ -59,7 +61,7 @@ class Monitor:
         self._check_now.set()
 
     async def refresh_models(self) -> None:
-        if self._refreshes < _MAX_REFRESHES:  # Rounds must not pile up behind a pod that hangs.
+        if self._refreshes < _MAX_REFRESHES:  # Refreshes must not pile up behind a pod that hangs.
             self._refreshes += 1
             await self._pacing.turn()
             with contextlib.suppress(EngineError):
@@ -67,7 +69,7 @@ class Monitor:
             self._refreshes -= 1
 
     async def _read_models(self) -> None:
-        # One at a time, or a slow old answer could overwrite a new one.
+        # Reads go one at a time, or a slow old answer could overwrite a new one.
         async with self._reading_models:
             reply = await self._get("/v1/models")
             if reply.status != 200:
@@ -78,7 +80,7 @@ class Monitor:
             self._models_due = time.monotonic() + self._pacing.models_interval()
             if models != self.pod.models:
                 self.pod.models = models
-                self._tell(self.pod, Change.MODELS)
+                self._notify(self.pod, Change.MODELS)
 
     async def _poll_health(self) -> None:
         while True:
@@ -117,7 +119,7 @@ class Monitor:
         if not self.pod.healthy:
             self.pod.healthy, self.pod.problem = True, None
             log.info("pod %s is healthy", self.pod.id)
-            self._tell(self.pod, Change.HEALTHY)
+            self._notify(self.pod, Change.HEALTHY)
 
     async def _ask_health(self) -> None:
         status = (await self._get(self._health_path)).status
@@ -148,13 +150,13 @@ class Monitor:
         if spec != self.pod.spec:
             self.pod.spec = spec
             log.info("pod %s says that it publishes events on %s", self.pod.id, spec.events or "no port")
-            self._tell(self.pod, Change.SOURCES)
+            self._notify(self.pod, Change.SOURCES)
 
     def _fail(self, problem: str, *, certain: bool) -> None:
         pod = self.pod
         self._failures += 1
         if pod.healthy and self._failures == 1:
-            self._doubt(Change.SUSPECT)
+            self._relearn(Change.SUSPECT)
         if pod.healthy and not certain and self._failures < _FAILURES_TO_EJECT:
             return
         if pod.problem is None:
@@ -162,12 +164,12 @@ class Monitor:
         pod.problem = problem
         if pod.healthy:
             pod.healthy, pod.load = False, {}
-            self._tell(pod, Change.EJECTED)
+            self._notify(pod, Change.EJECTED)
 
-    def _doubt(self, change: Change) -> None:
-        """The engine may have restarted, with other models and on other ports."""
+    def _relearn(self, change: Change) -> None:
+        """Has all be read again, since the engine may have restarted with other models and ports."""
         self._models_due, self._sources_known, self._health_path = 0.0, False, "/health"
-        self._tell(self.pod, change)
+        self._notify(self.pod, change)
 
     async def _poll_metrics(self) -> None:
         await asyncio.sleep(random.uniform(0, self._pacing.metrics_interval()))
@@ -194,9 +196,9 @@ class Monitor:
             pod.started_at = started_at
             if restarted:
                 log.info("pod %s has restarted", pod.id)
-                self._doubt(Change.RESTARTED)
+                self._relearn(Change.RESTARTED)
                 self._check_now.set()
-        self._tell(pod, Change.LOAD)
+        self._notify(pod, Change.LOAD)
 
     async def _get(self, path: str) -> Reply:
         return await self._calls.call("GET", self.given.url + path, None, self._settings.health_timeout)

@@ -6,7 +6,7 @@ from collections.abc import Sized
 
 from warmpod_indexer.fleet.settings import FleetSettings
 
-# Polls a second over the whole fleet. Past these the intervals grow.
+# The most polls a second over the whole fleet. In a larger fleet, the intervals grow.
 _HEALTH_RATE, _MODELS_RATE, _METRICS_RATE = 200, 100, 150
 _BURST_RATE = 500
 _REFRESH_SECONDS = 0.25

@@ -47,4 +47,4 @@ class Change(Enum):
     """It has a new `started_at`."""
 
 
-Listener = Callable[[Pod, Change], None]
+PodListener = Callable[[Pod, Change], None]

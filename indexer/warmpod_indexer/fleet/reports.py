@@ -10,15 +10,15 @@ from warmpod_proto.runtime.addresses import Address, Endpoint
 _ANY_HOST = ("*", "0.0.0.0", "::")
 
 
-class _Model(msgspec.Struct):
+class _ModelCard(msgspec.Struct):
     id: str
     root: str | None = None
     parent: str | None = None
     max_model_len: int | None = None
 
 
-class _ModelList(msgspec.Struct):
-    data: list[_Model] | None
+class _ModelCards(msgspec.Struct):
+    data: list[_ModelCard] | None
 
 
 class _VllmSource(msgspec.Struct):
@@ -43,7 +43,7 @@ class _SglangInfo(msgspec.Struct):
 def served_models(body: bytes) -> ServedModels | None:
     """Reads `/v1/models`. None if it lists no base model, or is no model list."""
     try:
-        models = msgspec.json.decode(body, type=_ModelList).data or []
+        models = msgspec.json.decode(body, type=_ModelCards).data or []
     except (ValueError, RecursionError):
         return None
     bases = [model for model in models if not model.parent]
@@ -89,7 +89,7 @@ def with_sglang_sources(spec: PodSpec, body: bytes) -> PodSpec | None:
 
 
 def _on_pod(spec: PodSpec, reported: str | None) -> Endpoint | None:
-    """An engine chooses the port and never the host: any other host is one that it connects to."""
+    """The reported port on the pod's own host. None for another host, since the engine connects to that one."""
     try:
         address = Endpoint.parse(reported or "").address
     except ValueError:

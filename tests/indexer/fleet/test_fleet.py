@@ -23,6 +23,7 @@ from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.http import listening
 from warmpod_proto.runtime.security import SecuritySettings
+from warmpod_proto.runtime.tasks import BackgroundTaskFailed
 
 QUICK = {"health_interval": 0.05, "models_interval": 0.05, "metrics_interval": 0.05, "health_timeout": 20}
 
@@ -283,6 +284,17 @@ async def test_a_late_listener_hears_the_present_and_a_faulty_one_harms_no_other
     fleet.subscribe(lambda pod, change: heard.append(change))
     fleet.report_failure(engine.id, down=True)
     assert heard == [Change.ADDED, Change.MODELS, Change.LOAD, Change.HEALTHY, Change.SUSPECT, Change.EJECTED]
+
+
+async def test_a_failed_discovery_ends_the_fleets_block(monkeypatch):
+    async def discover(*_):
+        raise RuntimeError("the watch broke")
+
+    monkeypatch.setattr(fleet_module, "discover", discover)
+    with pytest.raises(BackgroundTaskFailed) as failed:
+        async with Fleet(FleetSettings(), CollectorRegistry()):
+            await asyncio.Event().wait()
+    assert str(failed.value.__cause__) == "the watch broke"
 
 
 def test_one_pod_with_two_sets_of_options_is_refused():

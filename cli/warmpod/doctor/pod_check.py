@@ -1,15 +1,15 @@
-"""The examination of one healthy pod."""
+"""The checks of one healthy pod."""
 
 import contextlib
 from dataclasses import dataclass, replace
 
 from warmpod.doctor import wiring
-from warmpod.doctor.facts import Facts
-from warmpod.doctor.findings import Cause, Code, Finding, PodReport, Probed, failure, warning
+from warmpod.doctor.facts import EngineFacts
+from warmpod.doctor.findings import Cause, Code, Finding, PodReport, ProbeReport, failure, warning
 from warmpod.doctor.fixes import Fixes
-from warmpod.doctor.probes import Outcome, Prober, ProbeRefused
+from warmpod.doctor.observers import EventObserver, IndexerObserver, ObservedHit, ObserverSockets, SocketObserver
+from warmpod.doctor.probes import Prober, ProbeRefused, ProbeResult
 from warmpod.doctor.token_check import TokenCheck
-from warmpod.doctor.witnesses import EventSockets, RunningIndexer, Sighting, Subscriber, Witness
 from warmpod_indexer.client.common import ClientError
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
@@ -18,47 +18,49 @@ from warmpod_proto.runtime.addresses import Endpoint
 
 
 @dataclass(frozen=True)
-class Central:
+class CentralEvents:
     """Where the events of pods that are not dialled arrive."""
 
     endpoint: Endpoint | None
-    """None if only a remote indexer knows."""
+    """None if the endpoint is a remote indexer's, and --events does not repeat it."""
     ranks: int | None
-    witness: Witness | None
+    observer: EventObserver | None
     """None if the port is taken, and whoever holds it does not answer."""
 
 
 @dataclass(frozen=True)
-class Clinic:
-    """What all examinations share."""
+class CheckContext:
+    """What the checks of all pods share."""
 
     fleet: Fleet
-    sockets: EventSockets
+    sockets: ObserverSockets
     tokens: TokenCheck
-    central: Central | None
+    central: CentralEvents | None
     wait: float
 
 
-class Exam:
-    def __init__(self, clinic: Clinic, pod: Pod, served: ServedModels, facts: Facts, report: PodReport) -> None:
-        self._clinic = clinic
+class PodCheck:
+    def __init__(
+        self, context: CheckContext, pod: Pod, served: ServedModels, facts: EngineFacts, report: PodReport
+    ) -> None:
+        self._context = context
         self._pod, self._spec = pod, pod.spec
         self._served = served
         self._facts = facts
         self._report = report
-        self._central = None if pod.spec.events else clinic.central
+        self._central = None if pod.spec.events else context.central
         self._fixes = Fixes(pod.spec, served.names[0], facts, self._central.endpoint if self._central else None)
-        self._links: dict[int, wiring.Link] = {}
+        self._dials: dict[int, wiring.DialResult] = {}
 
     async def run(self) -> None:
-        clinic, spec, report = self._clinic, self._spec, self._report
-        witness = self._central.witness if self._central else None
-        prober = Prober(clinic.fleet, self._pod, witness, self._facts.block_size, clinic.wait)
+        context, spec, report = self._context, self._spec, self._report
+        observer = self._central.observer if self._central else None
+        prober = Prober(context.fleet, self._pod, observer, self._facts.block_size, context.wait)
         ranks = self._ranks()
         async with contextlib.AsyncExitStack() as stack:
             if spec.events:
-                subscriber = await stack.enter_async_context(clinic.sockets.subscribed(spec.events, ranks, bind=False))
-                prober, self._links = replace(prober, witness=subscriber), subscriber.links
+                subscriber = await stack.enter_async_context(context.sockets.subscribed(spec.events, ranks, bind=False))
+                prober, self._dials = replace(prober, observer=subscriber), subscriber.dials
             try:
                 for rank in range(ranks):
                     await self._probe_rank(prober, rank, pinned=max(ranks, self._facts.ranks or 1) > 1)
@@ -70,10 +72,10 @@ class Exam:
                 report.add(warning(f"The running indexer stopped answering: {error}", Cause(Code.EVENTS_UNSEEN, fix)))
         if self._facts.publishes is not False and (spec.events or self._central):
             report.add(await self._replay(ranks))
-        report.add(await clinic.tokens.run(prober, self._served))
+        report.add(await context.tokens.run(prober, self._served))
 
     def _ranks(self) -> int:
-        """How many ranks can be both probed and heard."""
+        """How many ranks the engine has whose events are also subscribed to."""
         has = min(self._facts.ranks or self._spec.ranks, MAX_RANKS)
         heard = self._spec.ranks if self._spec.events else (self._central and self._central.ranks) or has
         if has > heard or (self._spec.events and has < heard):
@@ -83,87 +85,85 @@ class Exam:
 
     async def _probe_rank(self, prober: Prober, rank: int, pinned: bool) -> None:
         report, fixes, model = self._report, self._fixes, self._served.names[0]
-        link, pin = self._links.get(rank), rank if pinned else None
-        hopeless = self._facts.publishes is False or self._facts.prefix_caching is False
-        if hopeless or link not in (None, wiring.Link.SUBSCRIBED):
-            prober = replace(prober, witness=None)
-        outcome = await prober.probe(model, pin)
-        if _differs(outcome):  # On a busy pod, the first may just have been evicted.
-            outcome = await prober.probe(model, pin)
-        sighting, cached = outcome.sighting, outcome.cached_tokens
-        report.probes.append(Probed(rank, len(outcome.probe.tokens), sighting.tokens if sighting else None, cached))
+        dial, pin = self._dials.get(rank), rank if pinned else None
+        publishes_nothing = self._facts.publishes is False or self._facts.prefix_caching is False
+        if publishes_nothing or dial not in (None, wiring.DialResult.SUBSCRIBED):
+            prober = replace(prober, observer=None)
+        result = await prober.probe(model, pin)
+        if _differs(result):  # A busy pod may just have evicted the first probe.
+            result = await prober.probe(model, pin)
+        hit, cached = result.hit, result.cached_tokens
+        report.probes.append(ProbeReport(rank, len(result.probe.tokens), hit.tokens if hit else None, cached))
 
-        if self._facts.prefix_caching is False or (cached == 0 and not sighting and not self._facts.prefix_caching):
+        if self._facts.prefix_caching is False or (cached == 0 and not hit and not self._facts.prefix_caching):
             report.add(failure("Prefix caching is off: a repeated prompt is computed again.", fixes.caching_off()))
-            if self._facts.publishes is False or link not in (None, wiring.Link.SUBSCRIBED):
-                report.add(self._silence(rank, outcome))
+            if self._facts.publishes is False or dial not in (None, wiring.DialResult.SUBSCRIBED):
+                report.add(self._no_events(rank, result))
             return
-        if sighting and await self._only_replayed(prober, pin):
-            sighting = None
-        report.add(self._misfiled(sighting, rank) if sighting else self._silence(rank, outcome))
+        if hit and await self._only_replayed(prober, pin):
+            hit = None
+        report.add(self._wrongly_credited(hit, rank) if hit else self._no_events(rank, result))
         if cached is None:
             evidence = "Its usage has no cached_tokens, so predictions cannot be checked."
             report.add(warning(evidence, fixes.no_cached_tokens()))
-        if sighting and _differs(outcome):
-            report.add(_mispredicted(sighting.tokens, cached))
-        if sighting and rank == 0:
-            report.add(await self._age(prober, outcome, pin))
+        if hit and _differs(result):
+            report.add(_mispredicted(hit.tokens, cached))
+        if hit and rank == 0:
+            report.add(await self._check_age(prober, result, pin))
 
     async def _only_replayed(self, prober: Prober, pin: int | None) -> bool:
-        """A running indexer that hears nothing from a pod still learns of the probe from its replay socket, late."""
+        """Whether a running indexer got the probe's event from the replay socket, while no live event reaches it."""
         facts = self._facts
-        if not isinstance(prober.witness, RunningIndexer) or self._spec.replay is None:
+        if not isinstance(prober.observer, IndexerObserver) or self._spec.replay is None:
             return False
         connects = facts.topic is not None and facts.events and not facts.binds
         if connects and wiring.wrong_topic(self._fixes, facts.topic or "", self._served.names):
             return True
         return not await prober.heard_live(self._served.names[0], pin)
 
-    def _silence(self, rank: int, outcome: Outcome) -> Finding | None:
+    def _no_events(self, rank: int, result: ProbeResult) -> Finding | None:
         central, facts, fixes = self._central, self._facts, self._fixes
         if central and facts.publishes is not False:
             if facts.topic is not None and facts.events and not facts.binds:
                 topic = wiring.wrong_topic(fixes, facts.topic, self._served.names)
-                # A running indexer drops such events unseen. Our own socket would have shown them.
-                if topic and not isinstance(central.witness, Subscriber):
+                # A running indexer drops events with a wrong topic, which explains why it has none.
+                if topic and not isinstance(central.observer, SocketObserver):
                     return topic
                 self._report.add(topic)
-            if central.witness is None:
-                return wiring.unseen(fixes)
+            if central.observer is None:
+                return wiring.unobserved(fixes)
             if central.endpoint is None:
                 causes = (fixes.events_off(), fixes.bind_connect(), fixes.wrong_topic())
                 return failure("No event for the probe reached the indexer. Give its --events to learn more.", *causes)
-        topics_seen = central is not None and isinstance(central.witness, Subscriber)
-        return wiring.silence(fixes, rank, self._links.get(rank), bool(outcome.cached_tokens), topics_seen)
+        topics_seen = central is not None and isinstance(central.observer, SocketObserver)
+        return wiring.no_events(fixes, rank, self._dials.get(rank), bool(result.cached_tokens), topics_seen)
 
-    def _misfiled(self, sighting: Sighting, rank: int) -> Finding | None:
-        """The event came. Would the router credit this pod and rank with it?"""
-        if self._central and sighting.topic is not None:
-            return wiring.wrong_topic(self._fixes, sighting.topic, self._served.names) or self._other_rank(
-                sighting, rank
-            )
-        if sighting.pod is not None and not wiring.is_name_of(self._spec, sighting.pod):
-            # The topic of an engine that binds plays no part.
+    def _wrongly_credited(self, hit: ObservedHit, rank: int) -> Finding | None:
+        """A finding if the router would credit the probe's event to another pod or rank."""
+        if self._central and hit.topic is not None:
+            return wiring.wrong_topic(self._fixes, hit.topic, self._served.names) or self._other_rank(hit, rank)
+        if hit.pod is not None and not wiring.is_name_of(self._spec, hit.pod):
+            # A dialled pod is known by its address, so its topic cannot be the cause.
             topic = [] if self._facts.binds else [self._fixes.wrong_topic()]
-            evidence = f"The indexer credits its events to {sighting.pod}."
-            return failure(evidence, *topic, self._fixes.wrong_address(sighting.pod))
-        return self._other_rank(sighting, rank)
+            evidence = f"The indexer credits its events to {hit.pod}."
+            return failure(evidence, *topic, self._fixes.wrong_address(hit.pod))
+        return self._other_rank(hit, rank)
 
-    def _other_rank(self, sighting: Sighting, rank: int) -> Finding | None:
-        if sighting.rank == rank:
+    def _other_rank(self, hit: ObservedHit, rank: int) -> Finding | None:
+        if hit.rank == rank:
             return None
-        return failure(f"The events of rank {rank} come on the port of rank {sighting.rank}.", self._fixes.wrong_port())
+        return failure(f"The events of rank {rank} come on the port of rank {hit.rank}.", self._fixes.wrong_port())
 
-    async def _age(self, prober: Prober, outcome: Outcome, pin: int | None) -> Finding | None:
+    async def _check_age(self, prober: Prober, result: ProbeResult, pin: int | None) -> Finding | None:
         engine = f"This engine (version {self._facts.version})" if self._facts.version else "This engine"
-        if not outcome.shows_salt:
-            # No adapter is probed here: with events on, that stops the oldest engines.
+        if not result.shows_salt:
+            # Adapters are not probed: an adapter request crashes the oldest engines when events are on.
             evidence = (
                 f"{engine} leaves cache salts out of its events, and perhaps adapters: their hits go unpredicted."
             )
             return warning(evidence, self._fixes.old_engine())
         adapter = next(iter(self._served.adapters), None)
-        if adapter and (await prober.probe(adapter, pin, adapter=True)).sighting is None:
+        if adapter and (await prober.probe(adapter, pin, adapter=True)).hit is None:
             evidence = f"{engine} does not name adapters in its events, so their hits go unpredicted."
             return warning(evidence, self._fixes.old_engine())
         return None
@@ -172,16 +172,16 @@ class Exam:
         effect = "a lost batch or a restarted router leaves this pod `partial`."
         if (replay := self._spec.replay) is None:
             if self._central and self._central.endpoint is None and self._facts.binds and self._facts.replay:
-                return None  # The remote indexer dials this pod, and the engine tells it of that socket.
+                return None  # The remote indexer learns of the replay socket from the engine.
             return warning(f"No replay socket is known, so {effect}", self._fixes.no_replay())
         for endpoint in map(replay.for_rank, range(ranks)):
-            if not await self._clinic.sockets.replays(endpoint):
+            if not await self._context.sockets.replays(endpoint):
                 return warning(f"{endpoint} answers no replay request, so {effect}", self._fixes.no_replay())
         return None
 
 
-def _differs(outcome: Outcome) -> bool:
-    return outcome.sighting is not None and outcome.cached_tokens not in (None, outcome.sighting.tokens)
+def _differs(result: ProbeResult) -> bool:
+    return result.hit is not None and result.cached_tokens not in (None, result.hit.tokens)
 
 
 def _mispredicted(predicted: int, cached: int | None) -> Finding:

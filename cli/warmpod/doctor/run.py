@@ -1,4 +1,4 @@
-"""Finds the pods, and has each examined."""
+"""One run of the doctor: finds the pods, and checks each."""
 
 import asyncio
 import contextlib
@@ -9,14 +9,14 @@ import zmq
 import zmq.asyncio
 from prometheus_client import CollectorRegistry
 
-from warmpod.doctor.exam import Central, Clinic, Exam
-from warmpod.doctor.facts import Facts, read_facts
-from warmpod.doctor.findings import Cause, Code, Finding, PodReport, Report, failure, warning
+from warmpod.doctor.facts import EngineFacts, read_facts
+from warmpod.doctor.findings import Cause, Code, DoctorReport, Finding, PodReport, failure, warning
 from warmpod.doctor.fixes import ANY_HOST
+from warmpod.doctor.observers import IndexerObserver, ObserverSockets
+from warmpod.doctor.pod_check import CentralEvents, CheckContext, PodCheck
 from warmpod.doctor.settings import ROUTER_ADMIN, DoctorSettings
 from warmpod.doctor.token_check import TokenCheck, unused_choices
 from warmpod.doctor.wiring import colliding_ports
-from warmpod.doctor.witnesses import EventSockets, RunningIndexer
 from warmpod_indexer.client.asynchronous import AsyncClient
 from warmpod_indexer.client.common import ClientError
 from warmpod_indexer.fleet.fleet import Fleet
@@ -29,13 +29,13 @@ _PODS_AT_ONCE = 32
 _DISCOVERY_SECONDS = 30.0
 
 
-async def examine_fleet(settings: DoctorSettings) -> Report:
+async def check_fleet(settings: DoctorSettings) -> DoctorReport:
     general: list[Finding] = []
     async with contextlib.AsyncExitStack() as stack:
-        context = zmq.asyncio.Context()
-        stack.callback(context.destroy, 0)
+        zmq_context = zmq.asyncio.Context()
+        stack.callback(zmq_context.destroy, 0)
         curve = Curve(settings.curve_key_file) if settings.curve_key_file else None
-        sockets = EventSockets(context, curve, settings.wait)
+        sockets = ObserverSockets(zmq_context, curve, settings.wait)
         fleet = await stack.enter_async_context(Fleet(settings, CollectorRegistry()))
         if unlisted := await _kubernetes_failure(settings):
             general.append(unlisted)
@@ -50,10 +50,10 @@ async def examine_fleet(settings: DoctorSettings) -> Report:
         central = None
         if (settings.events or settings.indexer) and any(pod.spec.events is None for pod in pods):
             central = await stack.enter_async_context(_central(settings, sockets, general))
-        reports = await _examine(
-            Clinic(fleet, sockets, TokenCheck(fleet, settings.tokenizer), central, settings.wait), pods
+        reports = await _check_pods(
+            CheckContext(fleet, sockets, TokenCheck(fleet, settings.tokenizer), central, settings.wait), pods
         )
-    return Report(bool(pods) and not unlisted and all(report.ok for report in reports), reports, general)
+    return DoctorReport(bool(pods) and not unlisted and all(report.ok for report in reports), reports, general)
 
 
 async def _kubernetes_failure(settings: DoctorSettings) -> Finding | None:
@@ -72,12 +72,12 @@ async def _kubernetes_failure(settings: DoctorSettings) -> Finding | None:
     return failure(f"Kubernetes {what}: {text.rstrip('.')}.", Cause(Code.NO_PODS, fix))
 
 
-async def _examine(clinic: Clinic, pods: list[Pod]) -> list[PodReport]:
+async def _check_pods(context: CheckContext, pods: list[Pod]) -> list[PodReport]:
     reports = {pod.id: PodReport(pod.id) for pod in pods}
-    facts: dict[str, Facts] = {}
+    facts: dict[str, EngineFacts] = {}
     turns = asyncio.Semaphore(_PODS_AT_ONCE)
 
-    async def examine(pod: Pod) -> None:
+    async def check(pod: Pod) -> None:
         async with turns:
             if not pod.healthy or (served := pod.models) is None:
                 fix = "Check its address, and that it has finished starting. For a key, give --engine-api-key-file."
@@ -85,21 +85,23 @@ async def _examine(clinic: Clinic, pods: list[Pod]) -> list[PodReport]:
                 reports[pod.id].add(failure(evidence, Cause(Code.UNREACHABLE, fix)))
                 return
             reports[pod.id].model = served.names[0]
-            facts[pod.id] = await read_facts(clinic.fleet, pod)
-            await Exam(clinic, pod, served, facts[pod.id], reports[pod.id]).run()
+            facts[pod.id] = await read_facts(context.fleet, pod)
+            await PodCheck(context, pod, served, facts[pod.id], reports[pod.id]).run()
 
     async with asyncio.TaskGroup() as group:
         for pod in pods:
-            group.create_task(examine(pod))
-    # Also for a pod that is down, since an engine whose ports collide does not start.
+            group.create_task(check(pod))
+    # Pods that are down are included, since an engine whose ports collide does not start.
     for pod_id, finding in colliding_ports([pod.spec for pod in pods], facts):
         reports[pod_id].add(finding)
     return list(reports.values())
 
 
 @contextlib.asynccontextmanager
-async def _central(settings: DoctorSettings, sockets: EventSockets, general: list[Finding]) -> AsyncIterator[Central]:
-    """A running indexer that is named is asked. Else we take its place at --events, or find that it is there."""
+async def _central(
+    settings: DoctorSettings, sockets: ObserverSockets, general: list[Finding]
+) -> AsyncIterator[CentralEvents]:
+    """Asks the indexer that --indexer or --admin names. Otherwise binds --events, or asks the router that holds it."""
     endpoint, ranks = settings.events, settings.ranks if settings.events else None
     async with contextlib.AsyncExitStack() as stack:
         client = await stack.enter_async_context(_client(settings))
@@ -112,13 +114,13 @@ async def _central(settings: DoctorSettings, sockets: EventSockets, general: lis
                 problem = problem or await _problem_with(client)
                 unbound = f"{endpoint} cannot be bound ({os.strerror(error.errno or 0)}), and "
             else:
-                yield Central(endpoint, ranks, subscriber)
+                yield CentralEvents(endpoint, ranks, subscriber)
                 return
         if problem:
             evidence = f"{unbound}the running indexer cannot be asked: {problem.message.rstrip('.')}"
-            cause = Cause(Code.EVENTS_UNSEEN, _way_in(settings, problem))
+            cause = Cause(Code.EVENTS_UNSEEN, _access_fix(settings, problem))
             general.append(warning(f"Events were not checked: {evidence}.", cause))
-        yield Central(endpoint, ranks, None if problem else RunningIndexer(client))
+        yield CentralEvents(endpoint, ranks, None if problem else IndexerObserver(client))
 
 
 def _client(settings: DoctorSettings) -> AsyncClient:
@@ -139,7 +141,7 @@ async def _problem_with(client: AsyncClient) -> ClientError | None:
     return None
 
 
-def _way_in(settings: DoctorSettings, error: ClientError) -> str:
+def _access_fix(settings: DoctorSettings, error: ClientError) -> str:
     flag = "--indexer-" if settings.indexer else "--"
     if error.status == 401:
         return f"Give its token with {'--indexer-token-file' if settings.indexer else '--admin-token-file'}."

@@ -1,4 +1,4 @@
-"""Ways to see a probe's events: on sockets of our own, or through a running indexer that holds the port."""
+"""Event observers see a probe's events: on sockets of our own, or through a running indexer that holds the port."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ import zmq
 import zmq.asyncio
 
 from warmpod.doctor.facts import listens
-from warmpod.doctor.wiring import Link
+from warmpod.doctor.wiring import DialResult
 from warmpod_indexer.client.asynchronous import AsyncClient
 from warmpod_indexer.index.index import Index
 from warmpod_indexer.prompt import Prompt
@@ -20,47 +20,49 @@ from warmpod_proto.runtime.addresses import Endpoint
 
 _LARGEST_MESSAGE = 64 << 20
 _MOST_BLOCKS, _MOST_TOPICS = 5_000_000, 16_384
-# Past every batch, so that the answer is the end marker alone.
+# A sequence number past every batch, so that a replay is only its end marker.
 _FAR_FUTURE = 2**62
 # All events are filed under one model, so that a probe is found whatever its topic says.
 _ANY_MODEL = "\0"
 
 
-class Sighting(NamedTuple):
-    """A cache that is taken to hold a probe."""
+class ObservedHit(NamedTuple):
+    """The hit that events predict for a probe on one rank."""
 
     rank: int
     tokens: int
     topic: str | None = None
     pod: str | None = None
-    """A running indexer tells the pod that it credits, and not the topic."""
+    """Set instead of `topic` by a running indexer, which reports the pod that it credits."""
 
 
-class Witness(Protocol):
-    async def sightings(self, probe: Prompt, adapter: bool) -> list[Sighting]: ...
+class EventObserver(Protocol):
+    async def hits(self, probe: Prompt, adapter: bool) -> list[ObservedHit]: ...
 
 
-class RunningIndexer:
+class IndexerObserver:
     def __init__(self, client: AsyncClient) -> None:
         self._client = client
 
-    async def sightings(self, probe: Prompt, adapter: bool) -> list[Sighting]:
+    async def hits(self, probe: Prompt, adapter: bool) -> list[ObservedHit]:
         scores = await self._client.score(probe.model, probe.tokens, cache_salt=probe.salt)
         held = (score for score in scores.pods if score.cached_tokens and score.state is not PodState.ESTIMATED)
-        return [Sighting(score.rank, score.cached_tokens, pod=score.pod) for score in held]
+        return [ObservedHit(score.rank, score.cached_tokens, pod=score.pod) for score in held]
 
 
-class Subscriber:
+class SocketObserver:
     """Feeds an index of its own, of the kind that the router has."""
 
     def __init__(self) -> None:
-        self.links: dict[int, Link] = {}
+        self.dials: dict[int, DialResult] = {}
         self._index = Index(_MOST_BLOCKS)
         self._topics: set[str] = set()
 
-    async def sightings(self, probe: Prompt, adapter: bool) -> list[Sighting]:
+    async def hits(self, probe: Prompt, adapter: bool) -> list[ObservedHit]:
         scores = self._index.score(Prompt(probe.model if adapter else _ANY_MODEL, probe.tokens, probe.salt))
-        return [Sighting(score.rank, score.cached_tokens, topic=score.pod) for score in scores if score.cached_tokens]
+        return [
+            ObservedHit(score.rank, score.cached_tokens, topic=score.pod) for score in scores if score.cached_tokens
+        ]
 
     async def follow(self, socket: zmq.asyncio.Socket, rank: int) -> None:
         while True:
@@ -73,16 +75,16 @@ class Subscriber:
             await asyncio.sleep(0)
 
 
-class EventSockets:
+class ObserverSockets:
     def __init__(self, context: zmq.asyncio.Context, curve: Curve | None, wait: float) -> None:
         self._context = context
         self._curve = curve
         self._wait = wait
 
     @contextlib.asynccontextmanager
-    async def subscribed(self, endpoint: Endpoint, ranks: int, *, bind: bool) -> AsyncIterator[Subscriber]:
+    async def subscribed(self, endpoint: Endpoint, ranks: int, *, bind: bool) -> AsyncIterator[SocketObserver]:
         """Raises `zmq.ZMQError` if it cannot bind."""
-        subscriber = Subscriber()
+        subscriber = SocketObserver()
         with contextlib.ExitStack() as stack:
             sockets = [stack.enter_context(self._open(zmq.SUB, endpoint, bind)) for _ in range(ranks)]
             for rank, socket in enumerate(sockets):
@@ -91,7 +93,7 @@ class EventSockets:
                     socket.bind(str(endpoint.for_rank(rank)))
             if not bind:
                 dials = (self._dial(socket, endpoint.for_rank(rank)) for rank, socket in enumerate(sockets))
-                subscriber.links = dict(enumerate(await asyncio.gather(*dials)))
+                subscriber.dials = dict(enumerate(await asyncio.gather(*dials)))
             for rank, socket in enumerate(sockets):
                 stack.callback(asyncio.create_task(subscriber.follow(socket, rank)).cancel)
             yield subscriber
@@ -109,14 +111,14 @@ class EventSockets:
                 return False
         return True
 
-    async def _dial(self, socket: zmq.asyncio.Socket, endpoint: Endpoint) -> Link:
+    async def _dial(self, socket: zmq.asyncio.Socket, endpoint: Endpoint) -> DialResult:
         if not await listens(endpoint):
-            return Link.CLOSED
+            return DialResult.CLOSED
         with socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED) as monitor:
             socket.connect(str(endpoint))
             shaken = await monitor.poll(round(1000 * self._wait))
             socket.disable_monitor()
-        return Link.SUBSCRIBED if shaken else Link.NOT_A_PUBLISHER
+        return DialResult.SUBSCRIBED if shaken else DialResult.NOT_A_PUBLISHER
 
     def _open(self, kind: int, endpoint: Endpoint, bind: bool) -> zmq.asyncio.Socket:
         socket = self._context.socket(kind)
