@@ -34,7 +34,7 @@ def resolve(options: Sequence[Option], *sources: Mapping[str, Given]) -> dict[st
 
 
 def read_variables(options: Sequence[Option], environment: Mapping[str, str]) -> dict[str, Given]:
-    # Other WARMPOD_* names are let be: Kubernetes sets some for every Service whose name starts with warmpod.
+    # Other WARMPOD_* names are ignored: Kubernetes sets some for every Service whose name starts with warmpod.
     return {
         option.name: Given(text.split() if option.repeated else [text], option.variable)
         for option in options

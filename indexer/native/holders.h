@@ -1,4 +1,4 @@
-// Sets of shelves, each kept once and named by a 32-bit number.
+// Sets of tables, each kept once and named by a 32-bit number.
 //
 // The blocks of a shared prefix have the same holders, so they share one set. A system prompt on a thousand pods costs
 // one set, and a match compares numbers along the prompt and looks into a set only where the number changes.
@@ -12,30 +12,30 @@
 
 namespace warmpod {
 
-// 0 is the empty set. An odd number is the set of the one shelf `number / 2`. An even one is kept in `Holders`.
+// 0 is the empty set. An odd number is the set of the one table `number / 2`. An even one is kept in `Holders`.
 using SetId = u32;
 
 class Holders {
   public:
-    // Moves one reference from `set` to the set with `shelf` added, or taken out if it is a member.
-    SetId toggle(SetId set, u32 shelf) {
-        if (set == 0) return single(shelf);
-        if (set == single(shelf)) return 0;
-        if (set != last_.from || shelf != last_.shelf) last_ = {set, shelf, find_toggled(set, shelf)};
+    // Moves one reference from `set` to the set with `table` added, or taken out if it is a member.
+    SetId toggle(SetId set, u32 table) {
+        if (set == 0) return single(table);
+        if (set == single(table)) return 0;
+        if (set != last_.from || table != last_.table) last_ = {set, table, find_toggled(set, table)};
         const SetId result = last_.to;
         if (kept(result)) ++entry(result).references;
         if (kept(set) && --entry(set).references == 0) forget(set);
         return result;
     }
 
-    bool contains(SetId set, u32 shelf) const {
-        if (!kept(set)) return set == single(shelf);
+    bool contains(SetId set, u32 table) const {
+        if (!kept(set)) return set == single(table);
         const Members& members = *entries_[set / 2 - 1].members;
-        const auto part = std::lower_bound(members.begin(), members.end(), shelf / 64, before);
-        return part != members.end() && part->index == shelf / 64 && (part->bits >> shelf % 64 & 1);
+        const auto part = std::lower_bound(members.begin(), members.end(), table / 64, before);
+        return part != members.end() && part->index == table / 64 && (part->bits >> table % 64 & 1);
     }
 
-    // Visits each shelf that is in just one of the two sets.
+    // Visits each table that is in just one of the two sets.
     template <typename Visit>
     void for_each_difference(SetId first, SetId second, Visit visit) const {
         Part only_a, only_b;
@@ -67,7 +67,7 @@ class Holders {
         size_t references;
     };
 
-    static SetId single(u32 shelf) { return 2 * shelf + 1; }
+    static SetId single(u32 table) { return 2 * table + 1; }
     static bool kept(SetId set) { return set && set % 2 == 0; }
     static bool before(const Part& part, u64 index) { return part.index < index; }
     Entry& entry(SetId set) { return entries_[set / 2 - 1]; }
@@ -81,13 +81,13 @@ class Holders {
         return {&only, &only + (set != 0)};
     }
 
-    SetId find_toggled(SetId set, u32 shelf) {
+    SetId find_toggled(SetId set, u32 table) {
         Part only;
         const auto [begin, end] = parts(set, only);
         scratch_.assign(begin, end);
-        auto part = std::lower_bound(scratch_.begin(), scratch_.end(), shelf / 64, before);
-        if (part == scratch_.end() || part->index != shelf / 64) part = scratch_.insert(part, {shelf / 64, 0});
-        if (!(part->bits ^= u64{1} << shelf % 64)) scratch_.erase(part);
+        auto part = std::lower_bound(scratch_.begin(), scratch_.end(), table / 64, before);
+        if (part == scratch_.end() || part->index != table / 64) part = scratch_.insert(part, {table / 64, 0});
+        if (!(part->bits ^= u64{1} << table % 64)) scratch_.erase(part);
         if (const Part& first = scratch_.front(); scratch_.size() == 1 && !(first.bits & (first.bits - 1)))
             return single(first.index * 64 + __builtin_ctzll(first.bits));
 
@@ -116,7 +116,7 @@ class Holders {
     // Neighbouring blocks make the same change, so the last one is remembered.
     struct {
         SetId from;
-        u32 shelf;
+        u32 table;
         SetId to;
     } last_{};
 };

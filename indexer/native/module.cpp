@@ -122,47 +122,47 @@ nb::tuple split(nb::handle payload) {
     return nb::make_tuple(to_bytes(batch.timestamp), events);
 }
 
-u64 key_of(const std::vector<const Shelf*>& shelves, u64 hash) {
-    for (const Shelf* shelf : shelves)
-        if (const u64 key = shelf ? shelf->key_of(hash) : 0) return key;
+u64 key_of(const std::vector<const BlockTable*>& tables, u64 hash) {
+    for (const BlockTable* table : tables)
+        if (const u64 key = table ? table->key_of(hash) : 0) return key;
     return 0;
 }
 
-nb::object keys_of(const std::vector<const Shelf*>& shelves, nb::handle packed_hashes) {
+nb::object keys_of(const std::vector<const BlockTable*>& tables, nb::handle packed_hashes) {
     const Buffer buffer(packed_hashes);
     const Words hashes = buffer.words();
     Packed keys(hashes.size);
-    for (size_t at = 0; at < hashes.size; ++at) keys.words[at] = key_of(shelves, hashes[at]);
+    for (size_t at = 0; at < hashes.size; ++at) keys.words[at] = key_of(tables, hashes[at]);
     return keys.object;
 }
 
-// Shelves keep their table alive.
-struct SharedTable {
-    std::shared_ptr<Table> table = std::make_shared<Table>();
+// Block tables keep their key table alive.
+struct SharedKeyTable {
+    std::shared_ptr<KeyTable> key_table = std::make_shared<KeyTable>();
 };
 
-nb::dict match(const SharedTable& shared, nb::handle keys) {
-    const std::vector<Edge> edges = shared.table->match(Buffer(keys).words());
+nb::dict match(const SharedKeyTable& shared, nb::handle keys) {
+    const std::vector<Edge> edges = shared.key_table->match(Buffer(keys).words());
     nb::dict runs;
     for (auto edge = edges.begin(); edge != edges.end();) {
-        const u32 shelf = edge->shelf;
+        const u32 table = edge->table;
         nb::list positions;
-        for (; edge != edges.end() && edge->shelf == shelf; ++edge) positions.append(edge->position);
-        runs[nb::int_(shelf)] = positions;
+        for (; edge != edges.end() && edge->table == table; ++edge) positions.append(edge->position);
+        runs[nb::int_(table)] = positions;
     }
     return runs;
 }
 
-void store(Shelf& shelf, nb::handle hashes, nb::handle keys, nb::handle copies) {
-    if (copies.is_none()) return shelf.store(Buffer(hashes).words(), Buffer(keys).words(), nullptr);
+void store(BlockTable& table, nb::handle hashes, nb::handle keys, nb::handle copies) {
+    if (copies.is_none()) return table.store(Buffer(hashes).words(), Buffer(keys).words(), nullptr);
     const Buffer buffer(copies);
     const Words counts = buffer.words();
-    shelf.store(Buffer(hashes).words(), Buffer(keys).words(), &counts);
+    table.store(Buffer(hashes).words(), Buffer(keys).words(), &counts);
 }
 
-nb::tuple dump(const Shelf& shelf) {
-    Packed hashes(shelf.size()), keys(shelf.size()), copies(shelf.size());
-    shelf.dump(hashes.words, keys.words, copies.words);
+nb::tuple dump(const BlockTable& table) {
+    Packed hashes(table.size()), keys(table.size()), copies(table.size());
+    table.dump(hashes.words, keys.words, copies.words);
     return nb::make_tuple(hashes.object, keys.object, copies.object);
 }
 
@@ -182,19 +182,19 @@ NB_MODULE(_native, module) {
     module.def("key_of", key_of);
     module.def("keys_of", keys_of);
 
-    nb::class_<SharedTable>(module, "Table")
+    nb::class_<SharedKeyTable>(module, "KeyTable")
         .def(nb::init<>())
-        .def_prop_ro("blocks", [](const SharedTable& shared) { return shared.table->blocks(); })
-        .def_prop_ro("keys", [](const SharedTable& shared) { return shared.table->keys(); })
+        .def_prop_ro("blocks", [](const SharedKeyTable& shared) { return shared.key_table->blocks(); })
+        .def_prop_ro("keys", [](const SharedKeyTable& shared) { return shared.key_table->keys(); })
         .def("match", match)
-        .def("tidy", [](SharedTable& shared, size_t budget) { return shared.table->tidy(budget); });
+        .def("tidy", [](SharedKeyTable& shared, size_t budget) { return shared.key_table->tidy(budget); });
 
-    nb::class_<Shelf>(module, "Shelf")
-        .def("__init__", [](Shelf* shelf, const SharedTable& shared) { new (shelf) Shelf(shared.table); })
-        .def_prop_ro("id", &Shelf::id)
-        .def("__len__", &Shelf::size)
+    nb::class_<BlockTable>(module, "BlockTable")
+        .def("__init__", [](BlockTable* table, const SharedKeyTable& shared) { new (table) BlockTable(shared.key_table); })
+        .def_prop_ro("id", &BlockTable::id)
+        .def("__len__", &BlockTable::size)
         .def("store", store, "hashes"_a, "keys"_a, "copies"_a = nb::none())
-        .def("remove", [](Shelf& shelf, nb::handle hashes) { return shelf.remove(Buffer(hashes).words()); })
+        .def("remove", [](BlockTable& table, nb::handle hashes) { return table.remove(Buffer(hashes).words()); })
         .def("dump", dump)
-        .def("retire", &Shelf::retire);
+        .def("retire", &BlockTable::retire);
 }

@@ -32,117 +32,117 @@ bool take_one(Counts& counts, u64 key) {
 
 }  // namespace
 
-std::vector<Edge> Table::match(Words keys) const {
+std::vector<Edge> KeyTable::match(Words keys) const {
     if (keys.size >= std::numeric_limits<u32>::max()) throw std::invalid_argument("too many keys");
     std::vector<Edge> edges;
     SetId before = 0;
     const auto step = [&](size_t position, SetId set) {
         if (set == before) return;
-        holders_.for_each_difference(before, set, [&](u32 shelf) { edges.push_back({shelf, u32(position)}); });
+        holders_.for_each_difference(before, set, [&](u32 table) { edges.push_back({table, u32(position)}); });
         before = set;
     };
     pipelined(
         keys.size, [&](size_t at) { holders_by_key_.prefetch(keys[at]); },
         [&](size_t at) { step(at, holders_by_key_.get(keys[at])); });
     step(keys.size, 0);
-    std::stable_sort(edges.begin(), edges.end(), [](Edge a, Edge b) { return a.shelf < b.shelf; });
+    std::stable_sort(edges.begin(), edges.end(), [](Edge a, Edge b) { return a.table < b.table; });
     return edges;
 }
 
-bool Table::tidy(size_t budget) {
+bool KeyTable::tidy(size_t budget) {
     std::vector<u64> keys;
     while (!retired_.empty() && budget) {
-        Stock& stock = *retired_.back();
+        Entries& entries = *retired_.back();
         keys.clear();
-        stock.key_by_hash.drain(budget, [&](u64, u64 key) { keys.push_back(key); });
-        unlist_all(stock, keys);
+        entries.key_by_hash.drain(budget, [&](u64, u64 key) { keys.push_back(key); });
+        unlist_all(entries, keys);
         budget -= keys.size();
-        if (stock.key_by_hash.size()) break;
-        unused_ids_.push_back(stock.id);
+        if (entries.key_by_hash.size()) break;
+        unused_ids_.push_back(entries.id);
         retired_.pop_back();
     }
     return !retired_.empty();
 }
 
-u32 Table::new_id() {
+u32 KeyTable::new_id() {
     if (unused_ids_.empty()) return ids_++;
     const u32 id = unused_ids_.back();
     unused_ids_.pop_back();
     return id;
 }
 
-void Table::list(Stock& stock, u64 key) {
+void KeyTable::list(Entries& entries, u64 key) {
     holders_by_key_.update(key, [&](SetId set) {
-        if (!holders_.contains(set, stock.id)) return holders_.toggle(set, stock.id);
-        add(stock.more_hashes_by_key, key, 1);
+        if (!holders_.contains(set, entries.id)) return holders_.toggle(set, entries.id);
+        add(entries.more_hashes_by_key, key, 1);
         return set;
     });
 }
 
-void Table::unlist(Stock& stock, u64 key) {
-    if (!take_one(stock.more_hashes_by_key, key))
-        holders_by_key_.update(key, [&](SetId set) { return holders_.toggle(set, stock.id); });
+void KeyTable::unlist(Entries& entries, u64 key) {
+    if (!take_one(entries.more_hashes_by_key, key))
+        holders_by_key_.update(key, [&](SetId set) { return holders_.toggle(set, entries.id); });
 }
 
-void Table::unlist_all(Stock& stock, const std::vector<u64>& keys) {
+void KeyTable::unlist_all(Entries& entries, const std::vector<u64>& keys) {
     pipelined(
         keys.size(), [&](size_t at) { holders_by_key_.prefetch(keys[at]); },
-        [&](size_t at) { unlist(stock, keys[at]); });
+        [&](size_t at) { unlist(entries, keys[at]); });
 }
 
-Shelf::Shelf(std::shared_ptr<Table> table) : table_(std::move(table)), stock_(new Stock), id_(table_->new_id()) {
-    stock_->id = id_;
+BlockTable::BlockTable(std::shared_ptr<KeyTable> key_table) : key_table_(std::move(key_table)), entries_(new Entries), id_(key_table_->new_id()) {
+    entries_->id = id_;
 }
 
-void Shelf::store(Words hashes, Words keys, const Words* copies) {
-    if (!stock_ || hashes.size != keys.size || (copies && copies->size != keys.size))
-        throw std::invalid_argument("the shelf is retired, or the lists differ in length");
+void BlockTable::store(Words hashes, Words keys, const Words* copies) {
+    if (!entries_ || hashes.size != keys.size || (copies && copies->size != keys.size))
+        throw std::invalid_argument("the table is retired, or the lists differ in length");
     const auto prefetch = [&](size_t at) {
-        stock_->key_by_hash.prefetch(hashes[at]);
-        table_->holders_by_key_.prefetch(keys[at]);
+        entries_->key_by_hash.prefetch(hashes[at]);
+        key_table_->holders_by_key_.prefetch(keys[at]);
     };
     pipelined(keys.size, prefetch, [&](size_t at) {
         const u64 hash = hashes[at], key = keys[at];
         u64 added = copies ? (*copies)[at] : 1;
         if (!key || !added) return;
-        if (!stock_->key_by_hash.update(hash, [&](u64 known) { return known ? known : key; })) {
-            table_->list(*stock_, key);
-            ++table_->blocks_, --added;
+        if (!entries_->key_by_hash.update(hash, [&](u64 known) { return known ? known : key; })) {
+            key_table_->list(*entries_, key);
+            ++key_table_->blocks_, --added;
         }
-        if (added) add(stock_->more_copies_by_hash, hash, added);
+        if (added) add(entries_->more_copies_by_hash, hash, added);
     });
     // Purging keeps pace with storing, so that memory is bounded even if nobody tidies.
-    table_->tidy(2 * keys.size);
+    key_table_->tidy(2 * keys.size);
 }
 
-size_t Shelf::remove(Words hashes) {
-    if (!stock_) return hashes.size;
+size_t BlockTable::remove(Words hashes) {
+    if (!entries_) return hashes.size;
     std::vector<u64> gone;
     gone.reserve(hashes.size);
     size_t missing = 0;
-    const auto prefetch = [&](size_t at) { stock_->key_by_hash.prefetch(hashes[at]); };
+    const auto prefetch = [&](size_t at) { entries_->key_by_hash.prefetch(hashes[at]); };
     pipelined(hashes.size, prefetch, [&](size_t at) {
-        if (take_one(stock_->more_copies_by_hash, hashes[at])) return;
-        if (const u64 key = stock_->key_by_hash.update(hashes[at], [](u64) { return u64{0}; })) gone.push_back(key);
+        if (take_one(entries_->more_copies_by_hash, hashes[at])) return;
+        if (const u64 key = entries_->key_by_hash.update(hashes[at], [](u64) { return u64{0}; })) gone.push_back(key);
         else ++missing;
     });
-    table_->unlist_all(*stock_, gone);
-    table_->blocks_ -= gone.size();
+    key_table_->unlist_all(*entries_, gone);
+    key_table_->blocks_ -= gone.size();
     return missing;
 }
 
-void Shelf::dump(u64* hashes, u64* keys, u64* copies) const {
-    if (!stock_) return;
-    const auto& more = stock_->more_copies_by_hash;
-    stock_->key_by_hash.for_each([&](u64 hash, u64 key) {
+void BlockTable::dump(u64* hashes, u64* keys, u64* copies) const {
+    if (!entries_) return;
+    const auto& more = entries_->more_copies_by_hash;
+    entries_->key_by_hash.for_each([&](u64 hash, u64 key) {
         *hashes++ = hash, *keys++ = key, *copies++ = u64{1} + (more.size() ? more.get(hash) : 0);
     });
 }
 
-void Shelf::retire() {
-    if (!stock_) return;
-    table_->blocks_ -= size();
-    table_->retired_.push_back(std::move(stock_));
+void BlockTable::retire() {
+    if (!entries_) return;
+    key_table_->blocks_ -= size();
+    key_table_->retired_.push_back(std::move(entries_));
 }
 
 }  // namespace warmpod

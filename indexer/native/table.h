@@ -9,8 +9,8 @@
 
 namespace warmpod {
 
-// What one shelf holds. Second copies and shared keys are rare, so they are counted apart.
-struct Stock {
+// What one block table holds. Second copies and shared keys are rare, so they are counted apart.
+struct Entries {
     u32 id;
     Map<u64, 4> key_by_hash;
     Map<u32, 2> more_copies_by_hash;
@@ -18,41 +18,41 @@ struct Stock {
 };
 
 struct Edge {
-    u32 shelf, position;
+    u32 table, position;
 };
 
-class Table {
+class KeyTable {
   public:
     size_t blocks() const { return blocks_; }
     size_t keys() const { return holders_by_key_.size(); }
-    // Where each shelf's runs start and end, sorted by shelf and position.
+    // Where each table's runs start and end, sorted by table and position.
     std::vector<Edge> match(Words keys) const;
     bool tidy(size_t budget);
 
   private:
-    friend class Shelf;
+    friend class BlockTable;
 
     u32 new_id();
-    void list(Stock& stock, u64 key);
-    void unlist(Stock& stock, u64 key);
-    void unlist_all(Stock& stock, const std::vector<u64>& keys);
+    void list(Entries& entries, u64 key);
+    void unlist(Entries& entries, u64 key);
+    void unlist_all(Entries& entries, const std::vector<u64>& keys);
 
     Map<SetId, 10> holders_by_key_;
     Holders holders_;
-    std::vector<std::unique_ptr<Stock>> retired_;
+    std::vector<std::unique_ptr<Entries>> retired_;
     std::vector<u32> unused_ids_;
     u32 ids_ = 0;
     size_t blocks_ = 0;
 };
 
-class Shelf {
+class BlockTable {
   public:
-    explicit Shelf(std::shared_ptr<Table> table);
-    ~Shelf() { retire(); }
+    explicit BlockTable(std::shared_ptr<KeyTable> key_table);
+    ~BlockTable() { retire(); }
 
     u32 id() const { return id_; }
-    size_t size() const { return stock_ ? stock_->key_by_hash.size() : 0; }
-    u64 key_of(u64 hash) const { return stock_ ? stock_->key_by_hash.get(hash) : 0; }
+    size_t size() const { return entries_ ? entries_->key_by_hash.size() : 0; }
+    u64 key_of(u64 hash) const { return entries_ ? entries_->key_by_hash.get(hash) : 0; }
     void store(Words hashes, Words keys, const Words* copies);
     size_t remove(Words hashes);
     // Each array has room for size() words.
@@ -60,8 +60,8 @@ class Shelf {
     void retire();
 
   private:
-    std::shared_ptr<Table> table_;
-    std::unique_ptr<Stock> stock_;
+    std::shared_ptr<KeyTable> key_table_;
+    std::unique_ptr<Entries> entries_;
     u32 id_;
 };
 

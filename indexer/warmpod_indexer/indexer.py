@@ -47,7 +47,7 @@ class Indexer:
         return scores
 
     def llm_d_scores(self, prompt: Prompt, names: Collection[str]) -> dict[str, float]:
-        """With no `names`, of every pod. llm-d may name a pod by its IP alone, and is then answered in kind."""
+        """Scores the named pods, or all. A pod that llm-d names by its IP alone is listed under that IP."""
         if not (scores := self._index.llm_d_scores(prompt)):
             self._look_for(prompt.model)
         if not names:

@@ -11,9 +11,9 @@ import pytest
 from tests.support.events import MODEL, POD, serve
 from warmpod_indexer.index import Index
 from warmpod_indexer.prompt import Prompt
-from warmpod_indexer.streams.healing import RoutedPrompts
-from warmpod_indexer.streams.mirror import Tally
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state.mirror import StreamCounters
+from warmpod_indexer.streams.state.routed_prompts import RoutedPrompts
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.kv.events import encode_batch
 from warmpod_proto.kv.framing import Message
 from warmpod_worker.engine.block_manager import BlockManager
@@ -32,7 +32,7 @@ def simulate(seed, bypass, totals):
     systems, stock_turns = [text(6 * BLOCK), text(9 * BLOCK)], [text(2 * BLOCK) for _ in range(3)]
     conversations = [[] for _ in range(CONVERSATIONS)]
     engine, index = BlockManager(rng.randrange(120, 400), BLOCK), Index()
-    stream = Stream(index.add(POD, 0, MODEL), Tally(), 0, has_replay=False, routed=RoutedPrompts())
+    stream = Stream(index.add(POD, 0, MODEL), StreamCounters(), 0, has_replay=False, routed=RoutedPrompts())
     for seq in range(WARM_UP + REQUESTS):
         number = rng.randrange(CONVERSATIONS)
         tokens, salt = conversations[number], "tenant" if number % 4 == 0 else None

@@ -9,14 +9,14 @@ import textwrap
 import pytest
 
 from tests.faults.world import World
-from warmpod_indexer.streams import backlog
-from warmpod_indexer.streams.engine_follower import EngineFollower
-from warmpod_indexer.streams.mirror import Mirror
-from warmpod_indexer.streams.sidecar_follower import SidecarFollower
-from warmpod_indexer.streams.snapshot import Mark
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state import backlog
+from warmpod_indexer.streams.state.engine_follower import EngineFollower
+from warmpod_indexer.streams.state.mirror import Mirror
+from warmpod_indexer.streams.state.sidecar_follower import SidecarFollower
+from warmpod_indexer.streams.state.snapshot import BatchId
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.kv import stamps
-from warmpod_worker.sidecar.relay import Relay
+from warmpod_worker.sidecar.republisher import Republisher
 
 SEEDS = int(os.environ.get("SEEDS", 200))
 
@@ -45,19 +45,19 @@ def test_no_score_exceeds_the_truth_and_covered_scores_return_to_it():
 
 
 MUTATIONS = {
-    "the number alone is proof": (Mark, "same_batch", " and self.digest == other.digest", ""),
+    "the number alone is proof": (BatchId, "same_batch", " and self.digest == other.digest", ""),
     "an unfilled gap keeps the blocks": (
         EngineFollower,
         "_take",
         "    self._drop(now)\n    mirror.start",
         "    mirror.start",
     ),
-    "a restart passes for a duplicate": (EngineFollower, "_take", "_is_restart(mark, last)", "False"),
+    "a restart passes for a duplicate": (EngineFollower, "_take", "_is_restart(batch_id, last)", "False"),
     "a late start passes for exact": (EngineFollower, "_take", "exact=message.seq == 0", "exact=True"),
     "a short replay passes for exact": (EngineFollower, "on_reply", "exact=message.seq == 0", "exact=True"),
     "a hole in a replay is skipped": (EngineFollower, "on_reply", "elif message.seq != last.seq + 1:", "elif False:"),
     "a disconnect is ignored": (EngineFollower, "disconnected", "self.suspect(now)", "pass"),
-    "a quiet engine is never asked": (EngineFollower, "tick", "self._ask(_Goal.PROBE, now)", "pass"),
+    "a quiet engine is never asked": (EngineFollower, "tick", "self._ask(_FetchPurpose.PROBE, now)", "pass"),
     "blocks score during a replay": (EngineFollower, "_hide", "hidden=True", "hidden=False"),
     "a checkpoint needs no proof": (Stream, "restore", "self._follower.suspect(now)", "mirror.show(hidden=False)"),
     "a partial snapshot passes for exact": (Mirror, "snapshot", "self.exact and self.source_exact", "True"),
@@ -68,8 +68,13 @@ MUTATIONS = {
         "self._mirror.epoch = stamp.epoch",
     ),
     "a heartbeat's number is ignored": (SidecarFollower, "_behind", " or self._mirror.next_seq < newest.next_seq", ""),
-    "the sidecar's state is not inherited": (SidecarFollower, "_advance", " or newest.trust == Trust.RECOVERING", ""),
-    "the sidecar keeps its epoch": (Relay, "_stamp", "max(self._epoch + 1, int(self._wall_clock() * 1e9))", "1"),
+    "the sidecar's state is not inherited": (
+        SidecarFollower,
+        "_advance",
+        " or newest.trust == SidecarState.RECOVERING",
+        "",
+    ),
+    "the sidecar keeps its epoch": (Republisher, "_stamp", "max(self._epoch + 1, int(self._wall_clock() * 1e9))", "1"),
 }
 
 

@@ -1,6 +1,6 @@
 """An engine, perhaps a sidecar, and an indexer on a bad network and a virtual clock, all from one seed.
 
-The block manager, streams, relay, snapshots and index are the real ones. Only sockets and time are played.
+The block manager, streams, republisher, snapshots and index are the real ones. Only sockets and time are played.
 """
 
 import random
@@ -12,15 +12,15 @@ from tests.support.events import serve
 from warmpod_indexer.index import Index
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
-from warmpod_indexer.streams.mirror import Tally
-from warmpod_indexer.streams.snapshot import Snapshot
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state.mirror import StreamCounters
+from warmpod_indexer.streams.state.snapshot import Snapshot
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.kv.events import encode_batch
 from warmpod_proto.kv.framing import Message
 from warmpod_proto.kv.stamps import SNAPSHOT_START
 from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.sequence import Sequence
-from warmpod_worker.sidecar.relay import Relay
+from warmpod_worker.sidecar.republisher import Republisher
 
 POD, MODEL, TOPIC = "pod:1", "m", b"kv@pod:1@m"
 BLOCK = 2
@@ -80,7 +80,9 @@ class Follower:
 
     def restart(self):
         self.index = Index()
-        self.stream = Stream(self.index.add(POD, 0, MODEL), Tally(), self.world.now, has_replay=self.has_replay)
+        self.stream = Stream(
+            self.index.add(POD, 0, MODEL), StreamCounters(), self.world.now, has_replay=self.has_replay
+        )
         self.wire, self.replies, self.fetch = deque(), deque(), None
         self.seen = NOWHERE
         """The newest position of which it has had word."""
@@ -197,7 +199,7 @@ class Sidecar(Follower):
     def restart(self):
         super().restart()
         self.kept = deque(maxlen=6)
-        self.relay = Relay(self.stream.mirror, self, lambda: self.world.now)
+        self.republisher = Republisher(self.stream.mirror, self, lambda: self.world.now)
 
     def publish(self, seq, payload):
         self.announce(seq, payload)
@@ -210,17 +212,17 @@ class Sidecar(Follower):
         self.kept.clear()
 
     def after_call(self):
-        self.relay.speak(self.world.now)
+        self.republisher.send_due(self.world.now)
         self.check()
 
     def answer(self, start):
         if start is None:
-            self.relay.want_snapshot()
+            self.republisher.want_snapshot()
             return None
-        parts = self.relay.snapshot() if start == SNAPSHOT_START else []
+        parts = self.republisher.snapshot() if start == SNAPSHOT_START else []
         batches = [item for item in self.kept if item[0].seq >= start]
-        notices = [*parts, self.relay.heartbeat()]
-        return batches + [(Message(TOPIC, self.relay.last_seq, notice), self.seen) for notice in notices]
+        notices = [*parts, self.republisher.heartbeat()]
+        return batches + [(Message(TOPIC, self.republisher.last_seq, notice), self.seen) for notice in notices]
 
 
 @dataclass(frozen=True)

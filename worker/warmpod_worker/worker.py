@@ -64,7 +64,7 @@ class Worker:
     async def unload_adapter(self, name: str) -> None:
         """Refuses new requests at once. Its weights and blocks go now, or when its running requests have finished."""
         self.adapters.withdraw(name)
-        if not self._stepping.locked():  # A step that is under way ends with this anyway.
+        if not self._stepping.locked():  # A running step settles when it ends.
             self._settle()
 
     async def reset_cache(self) -> bool:
@@ -130,7 +130,7 @@ class Worker:
                 self._forget(sequence)
 
     def _settle(self) -> None:
-        """Does what cannot be done during a step. It runs before any caller sees the step's tokens."""
+        """Frees abandoned sequences and unloaded adapters, and publishes events, before callers see a step's tokens."""
         for sequence in self._abandoned:
             if sequence in self._generations:
                 self.scheduler.stop(sequence)

@@ -69,7 +69,7 @@ def child(command: str, arguments: Sequence[object], variables: Mapping[str, str
 
 
 def _dies_with_parent() -> Callable[[], object] | None:
-    """Covers the one exit that runs no clean-up, SIGKILL, where the system allows it."""
+    """On Linux, kills the child even if the demo dies of SIGKILL and runs no clean-up."""
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl

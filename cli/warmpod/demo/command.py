@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from warmpod.demo import report, workload
 from warmpod.demo.fleet import DemoFleet, check_addresses, running_fleet
 from warmpod.demo.settings import DemoSettings
-from warmpod.demo.traffic import Answer, play
+from warmpod.demo.traffic import DemoReply, play
 
 _POLICIES = ("round-robin", "fastest")
 
@@ -37,7 +37,7 @@ async def _demo(settings: DemoSettings) -> None:
     shape = workload.TIMED if settings.timed else workload.REAL
     conversations = workload.conversations(shape, settings.model)
     console.print(report.introduction(settings, shape), end="\n\n", soft_wrap=True)
-    results: dict[str, list[Answer]] = {}
+    results: dict[str, list[DemoReply]] = {}
     columns = (TextColumn("{task.description:24}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     async with aiohttp.ClientSession() as session, AsyncExitStack() as fleets:
         with Progress(*columns, console=console) as progress:

@@ -10,7 +10,7 @@ from rich.table import Table
 
 from warmpod.demo.fleet import DemoFleet
 from warmpod.demo.settings import DemoSettings
-from warmpod.demo.traffic import Answer
+from warmpod.demo.traffic import DemoReply
 from warmpod.demo.workload import Shape
 
 
@@ -25,15 +25,15 @@ def introduction(settings: DemoSettings, shape: Shape) -> str:
     return text
 
 
-def _hit_rate(answers: Sequence[Answer]) -> str:
+def _hit_rate(answers: Sequence[DemoReply]) -> str:
     return f"{sum(each.cached_tokens for each in answers) / sum(each.prompt_tokens for each in answers):.0%}"
 
 
-def _first_token(summary: Callable[[list[float]], float]) -> Callable[[Sequence[Answer]], str]:
+def _first_token(summary: Callable[[list[float]], float]) -> Callable[[Sequence[DemoReply]], str]:
     return lambda answers: f"{summary([each.first_token_seconds for each in answers]) * 1000:,.0f} ms"
 
 
-def _exact(answers: Sequence[Answer]) -> str:
+def _exact(answers: Sequence[DemoReply]) -> str:
     return f"{sum(each.predicted_tokens == each.cached_tokens for each in answers)} of {len(answers)}"
 
 
@@ -45,7 +45,7 @@ _ROWS = {
 }
 
 
-def comparison(results: Mapping[str, Sequence[Answer]]) -> Table:
+def comparison(results: Mapping[str, Sequence[DemoReply]]) -> Table:
     table = Table("", box=box.SIMPLE_HEAD)
     for policy in results:
         table.add_column(policy, justify="right")

@@ -12,7 +12,7 @@ from warmpod.demo.workload import Conversation, Shape
 from warmpod_proto.runtime.errors import UsageError
 
 
-class Answer(NamedTuple):
+class DemoReply(NamedTuple):
     text: str
     first_token_seconds: float
     prompt_tokens: int
@@ -26,8 +26,8 @@ async def play(
     conversations: Sequence[Conversation],
     shape: Shape,
     on_answer: Callable[[], None],
-) -> list[Answer]:
-    answers: list[Answer] = []
+) -> list[DemoReply]:
+    answers: list[DemoReply] = []
 
     async def person(waiting: Iterator[Conversation]) -> None:
         for conversation in waiting:
@@ -49,7 +49,7 @@ async def play(
 
 async def ask(
     session: aiohttp.ClientSession, url: str, model: str, messages: Sequence[dict[str, str]], max_tokens: int
-) -> Answer:
+) -> DemoReply:
     body = {"model": model, "messages": messages, "max_tokens": max_tokens, "temperature": 0}
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     pieces: list[str] = []
@@ -74,7 +74,7 @@ async def ask(
         raise UsageError(f"a request to the router failed: {error}") from None
     if usage is None or first_token_at is None:
         raise UsageError("an answer ended early")
-    return Answer(
+    return DemoReply(
         "".join(pieces),
         first_token_at - sent_at,
         usage["prompt_tokens"],

@@ -1,7 +1,7 @@
-"""What routing can hope for: all pods' memory as one LRU cache, and no request ever waits for another."""
+"""The best that routing could do: all pods' memory as one LRU cache, and no request ever waits for another."""
 
 from warmpod.simulate.pod import sequence_of
-from warmpod.simulate.results import Result, Tally
+from warmpod.simulate.results import Result, RunTotals
 from warmpod.simulate.settings import Setup
 from warmpod.simulate.traffic import Traffic
 from warmpod_worker.engine.block_manager import BlockManager
@@ -17,7 +17,7 @@ def pooled_bound(traffic: Traffic, setup: Setup) -> Result:
     cache = BlockManager(setup.pods * (setup.cache_tokens // block_size), block_size)
     scheduler = Scheduler(cache, prefill_tokens=setup.prefill_tokens)
     paces = [setup.slowdown] * bool(setup.slow_pods) + [1.0] * (setup.slow_pods < setup.pods)
-    cost, tally = CostModel(setup, min(paces)), Tally(len(traffic.arrivals))
+    cost, tally = CostModel(setup, min(paces)), RunTotals(len(traffic.arrivals))
     for arrival in traffic.arrivals:
         scheduler.add(sequence := sequence_of(arrival))
         first_token = total = 0.0

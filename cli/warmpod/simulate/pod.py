@@ -31,7 +31,7 @@ def sequence_of(arrival: Arrival) -> Sequence:
     return Sequence(token_ids(arrival.prompt), arrival.output.length, adapter, script=token_ids([arrival.output]))
 
 
-class Pod:
+class SimulatedPod:
     def __init__(
         self, setup: Setup, block_size: int, slowdown: float, clock: Clock, publish: Callable[[bytes], object] | None
     ) -> None:

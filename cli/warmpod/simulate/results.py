@@ -29,7 +29,7 @@ class Result(msgspec.Struct, frozen=True):
 
 
 @dataclass
-class Tally:
+class RunTotals:
     expected: int
     goal: Goal | None = None
     first_token_seconds: list[float] = field(default_factory=list)

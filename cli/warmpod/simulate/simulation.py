@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 
 from warmpod.simulate.clock import Clock
-from warmpod.simulate.pod import Job, Pod
-from warmpod.simulate.results import Result, Tally
+from warmpod.simulate.pod import Job, SimulatedPod
+from warmpod.simulate.results import Result, RunTotals
 from warmpod.simulate.settings import Goal, Setup
 from warmpod.simulate.traffic import Arrival, Traffic, token_ids
 from warmpod_indexer.index import Index, PodCache
@@ -49,12 +49,12 @@ def simulate(
 class Simulation:
     def __init__(self, traffic: Traffic, setup: Setup, policy: PolicyName, goal: Goal | None = None) -> None:
         self.clock = Clock()
-        self.tally = Tally(len(traffic.arrivals), goal)
+        self.tally = RunTotals(len(traffic.arrivals), goal)
         self._setup = setup
         self._arrivals = traffic.arrivals
         self._dice = random.Random(setup.seed)
         self._index = Index()
-        self._pods: dict[str, Pod] = {}
+        self._pods: dict[str, SimulatedPod] = {}
         self._held: dict[Ticket, Arrival] = {}
         self._wake_at: dict[int, float] = {}
         self._in_system = 0
@@ -77,7 +77,7 @@ class Simulation:
         cache, publish = self._index.add(name, 0, _MODEL), None
         if not self._setup.estimated:
             cache.state, publish = PodState.EXACT, functools.partial(self._publish, cache)
-        self._pods[name] = Pod(self._setup, block_size, slowdown, self.clock, publish)
+        self._pods[name] = SimulatedPod(self._setup, block_size, slowdown, self.clock, publish)
         for router in self.routers:
             router.set_pod(name)
             router.set_block_size(name, 0, block_size)

@@ -18,7 +18,7 @@ _MOST_TOKENS = 100_000_000
 _EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'
 
 
-class _Line(msgspec.Struct):
+class _TraceLine(msgspec.Struct):
     timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
     """Milliseconds, from any origin."""
     input_length: Annotated[int, msgspec.Meta(ge=1, le=_MOST_TOKENS)]
@@ -28,7 +28,7 @@ class _Line(msgspec.Struct):
 
 
 # Not strict, so that 512.0 and "512", which other tools write for 512, are taken as meant.
-_decode = msgspec.json.Decoder(_Line, strict=False).decode
+_decode = msgspec.json.Decoder(_TraceLine, strict=False).decode
 
 
 def read_trace(path: Path, hash_tokens: int, limit: int | None = None) -> Traffic:
@@ -54,7 +54,7 @@ def read_trace(path: Path, hash_tokens: int, limit: int | None = None) -> Traffi
     return Traffic(path.name, arrivals, hash_tokens)
 
 
-def _read_lines(path: Path, hash_tokens: int) -> Iterator[_Line]:
+def _read_lines(path: Path, hash_tokens: int) -> Iterator[_TraceLine]:
     for number, text in enumerate(_read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
         # A byte order mark starts each file that was joined to make this one.
         if not (text := text.lstrip("\ufeff").strip()):

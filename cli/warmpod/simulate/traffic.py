@@ -32,7 +32,7 @@ class Traffic:
     arrivals: Sequence[Arrival]
     """In order of time."""
     block_size: int
-    """The coarsest block that loses next to no hits."""
+    """The largest block size that loses almost no hits."""
 
     @property
     def duration(self) -> float:

@@ -67,9 +67,9 @@ def admin_app(
         return json_response(PodList(await scoring.pods()))
 
     tokenless = set(_HEALTH_PATHS)
-    door, scorer = _door(settings, tokenless, metrics), traced_score if tracer else score
-    app = web.Application(middlewares=[door], client_max_size=settings.max_body_bytes)
-    app[TOKENLESS_PATHS], app[_SHORTCUT] = tokenless, (door, scorer)
+    guard, scorer = _guard(settings, tokenless, metrics), traced_score if tracer else score
+    app = web.Application(middlewares=[guard], client_max_size=settings.max_body_bytes)
+    app[TOKENLESS_PATHS], app[_SHORTCUT] = tokenless, (guard, scorer)
     app.router.add_get("/healthz", healthz)
     app.router.add_get("/readyz", readyz)
     app.router.add_get("/metrics", export_metrics)
@@ -84,12 +84,12 @@ async def serve_admin(
 ) -> AsyncIterator[None]:
     async with listening(app, address, flag, tls=settings.http_tls(admit_probes=True)) as runner:
         assert runner.server is not None
-        routed, (door, score) = runner.server.request_handler, app[_SHORTCUT]
+        routed, (guard, score) = runner.server.request_handler, app[_SHORTCUT]
 
         def handle(request: Any) -> Awaitable[web.StreamResponse]:
             # Finding the route and wrapping it in middleware would be a tenth of the cost of a score.
             if request.raw_path == _SCORE_PATH and request.method == "POST" and "Expect" not in request.headers:
-                return door(request, score)
+                return guard(request, score)
             return routed(request)
 
         runner.server.request_handler = handle
@@ -112,12 +112,12 @@ async def read_body(request: web.Request) -> bytes:
     raise ApiError(413, f"The body is over the limit of {limit:,} bytes.", code="body_too_large")
 
 
-def _door(settings: SecuritySettings, tokenless: set[str], metrics: ApiMetrics) -> Middleware:
+def _guard(settings: SecuritySettings, tokenless: set[str], metrics: ApiMetrics) -> Middleware:
     """Checks the caller, and gives every refusal OpenAI's shape."""
     tokens, wants_certificate = settings.admin_tokens(), settings.tls_client_ca_file is not None
 
     @web.middleware
-    async def door(request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
             if wants_certificate and request.path not in _HEALTH_PATHS and not request.get_extra_info("peercert"):
                 raise ApiError(403, "This port needs a client certificate.", code="certificate_required")
@@ -134,7 +134,7 @@ def _door(settings: SecuritySettings, tokenless: set[str], metrics: ApiMetrics) 
         metrics.refusals.labels(refusal.status).inc()
         return error_response(refusal)
 
-    return door
+    return guard
 
 
 class _Collected(Collector):

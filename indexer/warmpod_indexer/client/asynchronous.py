@@ -7,7 +7,7 @@ import aiohttp
 import grpc
 
 from warmpod_indexer.api.messages import read_packed_scores, read_pods
-from warmpod_indexer.client.common import Answer, Messages, Query, Target
+from warmpod_indexer.client.common import AnswerT, Messages, Query, ServerHandle
 from warmpod_indexer.scorer import PodList, PodStatus
 from warmpod_indexer.scores import Scores
 from warmpod_proto.runtime.rpc import channel_options
@@ -30,7 +30,7 @@ class AsyncClient:
         tls: ClientTls | None = None,
         timeout: float = 30.0,
     ) -> None:
-        self._target = Target(address, token, tls, timeout)
+        self._server = ServerHandle(address, token, tls, timeout)
         self._channel: grpc.aio.Channel | None = None
         self._session: aiohttp.ClientSession | None = None
 
@@ -58,22 +58,22 @@ class AsyncClient:
         **fields: Any,
     ) -> Scores:
         """See `Client.score`."""
-        query, target = Query(model, prompt, messages, cache_salt, pods, fields), self._target
-        if not target.is_grpc:
+        query, server = Query(model, prompt, messages, cache_salt, pods, fields), self._server
+        if not server.is_grpc:
             return await self._http("/v1/score", query.http(), Scores)
-        with target.errors():
-            answer = await self._connected().Score(query.grpc(), timeout=target.timeout, metadata=target.metadata)
+        with server.errors():
+            answer = await self._connected().Score(query.grpc(), timeout=server.timeout, metadata=server.metadata)
         return read_packed_scores(answer)
 
     async def pods(self) -> list[PodStatus]:
         """See `Client.pods`."""
-        target = self._target
-        if not target.is_grpc:
+        server = self._server
+        if not server.is_grpc:
             return (await self._http("/v1/pods", None, PodList)).pods
-        with target.errors():
+        with server.errors():
             request = pb.ListPodsRequest()
             return read_pods(
-                await self._connected().ListPods(request, timeout=target.timeout, metadata=target.metadata)
+                await self._connected().ListPods(request, timeout=server.timeout, metadata=server.metadata)
             )
 
     async def explain(
@@ -87,14 +87,14 @@ class AsyncClient:
         **fields: Any,
     ) -> dict[str, Any]:
         """See `Client.explain`."""
-        if self._target.is_grpc:
+        if self._server.is_grpc:
             raise ValueError("explain needs the URL of a router's admin port")
         query = Query(model, prompt, messages, cache_salt, pods, fields)
         return await self._http("/v1/explain", query.http(), dict[str, Any])
 
     def _connected(self) -> "IndexerAsyncStub":
         if self._channel is None:
-            address, credentials = self._target.address, self._target.credentials
+            address, credentials = self._server.address, self._server.credentials
             self._channel = (
                 grpc.aio.secure_channel(address, credentials, channel_options())
                 if credentials
@@ -103,16 +103,16 @@ class AsyncClient:
             self._stub = IndexerStub(self._channel)
         return self._stub
 
-    async def _http(self, path: str, body: bytes | None, kind: type[Answer]) -> Answer:
-        target = self._target
+    async def _http(self, path: str, body: bytes | None, kind: type[AnswerT]) -> AnswerT:
+        server = self._server
         if self._session is None:
-            self._session = aiohttp.ClientSession(headers=target.headers, timeout=aiohttp.ClientTimeout(target.timeout))
-        with target.errors():
+            self._session = aiohttp.ClientSession(headers=server.headers, timeout=aiohttp.ClientTimeout(server.timeout))
+        with server.errors():
             async with self._session.request(
                 "POST" if body else "GET",
-                target.address + path,
+                server.address + path,
                 data=body,
-                ssl=target.ssl or True,
+                ssl=server.ssl or True,
                 allow_redirects=False,
             ) as response:
-                return target.read(response.status, await response.read(), kind)
+                return server.read(response.status, await response.read(), kind)

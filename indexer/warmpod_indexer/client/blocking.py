@@ -7,7 +7,7 @@ from typing import Any, Self
 import grpc
 
 from warmpod_indexer.api.messages import read_packed_scores, read_pods
-from warmpod_indexer.client.common import Answer, Messages, Query, Target
+from warmpod_indexer.client.common import AnswerT, Messages, Query, ServerHandle
 from warmpod_indexer.scorer import PodList, PodStatus
 from warmpod_indexer.scores import Scores
 from warmpod_proto.runtime.rpc import channel_options
@@ -31,11 +31,11 @@ class Client:
         tls: ClientTls | None = None,
         timeout: float = 30.0,
     ) -> None:
-        self._target = target = Target(address, token, tls, timeout)
+        self._server = server = ServerHandle(address, token, tls, timeout)
         self._channel: grpc.Channel | None = None
-        if target.credentials:
-            self._channel = grpc.secure_channel(address, target.credentials, channel_options())
-        elif target.is_grpc:
+        if server.credentials:
+            self._channel = grpc.secure_channel(address, server.credentials, channel_options())
+        elif server.is_grpc:
             self._channel = grpc.insecure_channel(address, channel_options())
         self._stub = IndexerStub(self._channel) if self._channel else None
 
@@ -63,20 +63,20 @@ class Client:
 
         `pods` limits the answer, unless it is empty. `fields` are further keys of the OpenAI body, such as `tools`.
         """
-        query, target = Query(model, prompt, messages, cache_salt, pods, fields), self._target
+        query, server = Query(model, prompt, messages, cache_salt, pods, fields), self._server
         if self._stub is None:
             return self._http("/v1/score", query.http(), Scores)
-        with target.errors():
-            return read_packed_scores(self._stub.Score(query.grpc(), timeout=target.timeout, metadata=target.metadata))
+        with server.errors():
+            return read_packed_scores(self._stub.Score(query.grpc(), timeout=server.timeout, metadata=server.metadata))
 
     def pods(self) -> list[PodStatus]:
         """Every rank of every known pod."""
         if self._stub is None:
             return self._http("/v1/pods", None, PodList).pods
-        target = self._target
-        with target.errors():
+        server = self._server
+        with server.errors():
             return read_pods(
-                self._stub.ListPods(pb.ListPodsRequest(), timeout=target.timeout, metadata=target.metadata)
+                self._stub.ListPods(pb.ListPodsRequest(), timeout=server.timeout, metadata=server.metadata)
             )
 
     def explain(
@@ -95,17 +95,17 @@ class Client:
         query = Query(model, prompt, messages, cache_salt, pods, fields)
         return self._http("/v1/explain", query.http(), dict[str, Any])
 
-    def _http(self, path: str, body: bytes | None, kind: type[Answer]) -> Answer:
-        target = self._target
+    def _http(self, path: str, body: bytes | None, kind: type[AnswerT]) -> AnswerT:
+        server = self._server
         connection = (
-            http.client.HTTPSConnection(target.url.netloc, timeout=target.timeout, context=target.ssl)
-            if target.ssl
-            else http.client.HTTPConnection(target.url.netloc, timeout=target.timeout)
+            http.client.HTTPSConnection(server.url.netloc, timeout=server.timeout, context=server.ssl)
+            if server.ssl
+            else http.client.HTTPConnection(server.url.netloc, timeout=server.timeout)
         )
         try:
-            with target.errors():
-                connection.request("POST" if body else "GET", target.url.path + path, body, target.headers)
+            with server.errors():
+                connection.request("POST" if body else "GET", server.url.path + path, body, server.headers)
                 response = connection.getresponse()
-                return target.read(response.status, response.read(), kind)
+                return server.read(response.status, response.read(), kind)
         finally:
             connection.close()

@@ -1,4 +1,4 @@
-"""All that the two clients share: the server, the question, and what answers mean."""
+"""What the blocking and the asyncio client share: the server's address, requests, and errors."""
 
 import http.client
 import operator
@@ -19,7 +19,7 @@ from warmpod_proto.runtime.security import ClientTls
 from warmpod_proto.stubs import warmpod_pb2 as pb
 
 _HTTP_STATUSES = {code: status for status, code in STATUS_CODES.items()}
-Answer = TypeVar("Answer")
+AnswerT = TypeVar("AnswerT")
 Messages = Sequence[Mapping[str, Any]]
 
 
@@ -35,7 +35,7 @@ class ClientError(Exception):
         return self.message
 
 
-class Target:
+class ServerHandle:
     def __init__(self, address: str, token: str | None, tls: ClientTls | None, timeout: float) -> None:
         self.address, self.timeout = address.rstrip("/"), timeout
         self.url = urlsplit(self.address)
@@ -69,7 +69,7 @@ class Target:
         except (http.client.HTTPException, aiohttp.ClientError) as error:
             raise ClientError(503, f"{self.address} gave no HTTP answer: {type(error).__name__}") from None
 
-    def read(self, status: int, body: bytes, kind: type[Answer]) -> Answer:
+    def read(self, status: int, body: bytes, kind: type[AnswerT]) -> AnswerT:
         try:
             if status == 200:
                 return msgspec.json.decode(body, type=kind)

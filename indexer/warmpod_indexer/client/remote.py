@@ -11,7 +11,7 @@ import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from warmpod_indexer.api.messages import prompt_message, read_packed_scores, read_pods
-from warmpod_indexer.client.replica import Condition, Replica
+from warmpod_indexer.client.replica import Replica, ReplicaState
 from warmpod_indexer.discovery.dns import follow_name
 from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.prompt import Prompt
@@ -64,7 +64,7 @@ class RemoteScorer:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def ready(self) -> bool:
-        return any(replica.condition is Condition.READY for replica in self._replicas)
+        return any(replica.state is ReplicaState.READY for replica in self._replicas)
 
     async def score(self, prompt: Prompt, pods: Collection[str] | None = None) -> list[PodScore]:
         if pods is not None and not pods:
@@ -120,8 +120,8 @@ class RemoteScorer:
 
     def _usable(self) -> list[Replica]:
         """The ready ones first, in random order to spread the work."""
-        replicas = [replica for replica in self._replicas if replica.condition is not Condition.UNREACHABLE]
-        return sorted(replicas, key=lambda replica: (-replica.condition, random.random()))
+        replicas = [replica for replica in self._replicas if replica.state is not ReplicaState.UNREACHABLE]
+        return sorted(replicas, key=lambda replica: (-replica.state, random.random()))
 
     def _found(self, name: Address, found: Sequence[PodSpec]) -> None:
         self._addresses[name] = [spec.address for spec in found]

@@ -25,7 +25,7 @@ _REPORT_BYTES = 4 * 2**20
 _QUEUE_BYTES = 32 * 2**20
 
 
-class Condition(IntEnum):
+class ReplicaState(IntEnum):
     """Higher is better."""
 
     UNREACHABLE = 0
@@ -45,7 +45,7 @@ class Replica:
         dropped_reports: Counter,
     ) -> None:
         self.address = address
-        self.condition = Condition.UNREACHABLE
+        self.state = ReplicaState.UNREACHABLE
         options = [*channel_options(), ("grpc.default_authority", str(name))]
         self._channel = (
             grpc.aio.secure_channel(str(address), credentials, options)
@@ -74,7 +74,7 @@ class Replica:
 
     def report(self, encoded: bytes) -> None:
         """Queues an encoded `ReportRequest`."""
-        if self.condition is Condition.UNREACHABLE or self._queued_bytes + len(encoded) > _QUEUE_BYTES:
+        if self.state is ReplicaState.UNREACHABLE or self._queued_bytes + len(encoded) > _QUEUE_BYTES:
             self._dropped_reports.inc()
             return
         self._reports.append(encoded)
@@ -90,18 +90,18 @@ class Replica:
             except grpc.aio.AioRpcError as error:
                 self._lost(error)
             else:
-                if self.condition is Condition.UNREACHABLE:
+                if self.state is ReplicaState.UNREACHABLE:
                     log.info("the indexer at %s answers", self.address)
                 serving = answer.status == HealthCheckResponse.SERVING
-                self.condition, self._complained = Condition.READY if serving else Condition.CATCHING_UP, False
+                self.state, self._complained = ReplicaState.READY if serving else ReplicaState.CATCHING_UP, False
             await asyncio.sleep(_PROBE_GAP_SECONDS)
-            if self.condition is Condition.READY:
+            if self.state is ReplicaState.READY:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(_PROBE_SECONDS):
                         await self._probe_now.wait()
 
     def _lost(self, error: grpc.aio.AioRpcError) -> None:
-        self.condition = Condition.UNREACHABLE
+        self.state = ReplicaState.UNREACHABLE
         if not self._complained:
             self._complained = True
             log.warning("cannot reach the indexer at %s: %s", self.address, error.details())

@@ -31,7 +31,7 @@ _PAGE_SIZE = 250
 _GATHER_SECONDS = 0.05
 
 
-class _Pod(PodObject, NamespacedResource):
+class _PodResource(PodObject, NamespacedResource):
     _api_info = ApiInfo(ResourceDef("", "v1", "Pod"), plural="pods", verbs=["list", "watch"])
 
 
@@ -65,7 +65,7 @@ class PodWatch:
             await self._client.close()
 
     async def _list(self) -> None:
-        listing = self._client.list(_Pod, labels=self._labels, chunk_size=_PAGE_SIZE)
+        listing = self._client.list(_PodResource, labels=self._labels, chunk_size=_PAGE_SIZE)
         pods = ReadyPods(self._settings)
         async for pod in listing:
             pods.update(pod)
@@ -73,7 +73,7 @@ class PodWatch:
         self._report()
 
     async def _watch(self) -> None:
-        changes = self._client.watch(_Pod, labels=self._labels, resource_version=self._version)
+        changes = self._client.watch(_PodResource, labels=self._labels, resource_version=self._version)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WATCH_SECONDS):
                 async for kind, pod in changes:
@@ -110,7 +110,7 @@ async def listing_failure(settings: DiscoverySettings) -> tuple[int | None, str]
     client = _client_for(settings)
     labels: dict[str, Any] = {str(settings.selector): None}
     try:
-        async for _ in client.list(_Pod, labels=labels, chunk_size=_PAGE_SIZE):
+        async for _ in client.list(_PodResource, labels=labels, chunk_size=_PAGE_SIZE):
             pass
     except Exception as error:
         return _status_of(error), str(error) or type(error).__name__

@@ -12,7 +12,7 @@ from warmpod_proto.runtime.logs import ThrottledLog
 log = ThrottledLog(__name__)
 
 
-class Metadata(msgspec.Struct, rename="camel"):
+class ObjectMeta(msgspec.Struct, rename="camel"):
     name: str
     uid: str
     # The Kubernetes client reads this field by its name on the wire.
@@ -22,29 +22,29 @@ class Metadata(msgspec.Struct, rename="camel"):
     annotations: dict[str, str] = {}
 
 
-class Condition(msgspec.Struct):
+class PodCondition(msgspec.Struct):
     type: str
     status: str
 
 
-class Status(msgspec.Struct):
+class PodObjectStatus(msgspec.Struct):
     phase: str = ""
     pod_ip: str = msgspec.field(name="podIP", default="")
-    conditions: list[Condition] = []
+    conditions: list[PodCondition] = []
 
 
 class PodObject(msgspec.Struct):
     """The few fields that matter here. Skipping the rest keeps a list of thousands of pods cheap."""
 
-    metadata: Metadata
-    status: Status = msgspec.field(default_factory=Status)
+    metadata: ObjectMeta
+    status: PodObjectStatus = msgspec.field(default_factory=PodObjectStatus)
 
     @property
     def takes_requests(self) -> bool:
         return (
             self.metadata.deletion_timestamp is None
             and self.status.phase not in ("Succeeded", "Failed")
-            and Condition("Ready", "True") in self.status.conditions
+            and PodCondition("Ready", "True") in self.status.conditions
             and bool(self.status.pod_ip)
         )
 

@@ -1,7 +1,7 @@
 """Who holds what, from KV events alone. No I/O.
 
-Write path: `events` decodes a batch, `layout` learns the cache's shape, `placement` finds each store's keys, and
-`cache` puts them on `shelves`. Read path: `index` matches a prompt's keys, and `hits` applies the engine's rules.
+Write path: `events` decodes a batch, `layout` learns the cache's shape, `resolver` finds each store's keys, and
+`cache` puts them in `tables`. Read path: `index` matches a prompt's keys, and `hits` applies the engine's rules.
 """
 
 from warmpod_indexer.index.adoption import FindPrefix

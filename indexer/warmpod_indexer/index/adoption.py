@@ -6,7 +6,7 @@ from collections.abc import Callable
 from warmpod_indexer import kernel
 from warmpod_indexer.index.events import GPU, Place, Removal, Store
 from warmpod_indexer.index.layout import Layout
-from warmpod_indexer.index.shelves import Shelves
+from warmpod_indexer.index.tables import CacheTables
 from warmpod_indexer.keys import words
 from warmpod_indexer.prompt import Prompt, TokenIds
 
@@ -18,12 +18,12 @@ _MAX_UNPLACED = 256
 
 
 class Adoptions:
-    def __init__(self, shelves: Shelves) -> None:
-        self._shelves = shelves
+    def __init__(self, tables: CacheTables) -> None:
+        self._tables = tables
         self.unplaced: list[Store] = []
         """The current batch's stores that found no keys, and whose blocks it has not removed again."""
         self.chains: dict[tuple[Place, int], bytes] = {}
-        """Inferred blocks, by the parent that vouches for them. Their keys double as their hashes."""
+        """Inferred blocks, by the parent hash that they were inferred from. Their keys serve as their hashes."""
 
     def hold(self, store: Store) -> None:
         if len(self.unplaced) < _MAX_UNPLACED:
@@ -39,15 +39,15 @@ class Adoptions:
             and store.dense
             and store.lookahead == layout.lookahead
             and store.parent is not None
-            and not kernel.key_of(self._shelves.all, store.parent)
+            and not kernel.key_of(self._tables.all, store.parent)
         )
 
     def adopt(self, place: Place, parent: int, keys: bytes) -> None:
         """Lists a prefix whose last block has the engine hash `parent`."""
         if len(self.chains) >= _MAX_CHAINS:
             oldest = next(iter(self.chains))
-            self._shelves.racks[oldest[0]].shelf.remove(self.chains.pop(oldest))
-        self._shelves.racks[place].shelf.store(keys[:-8] + _pack(parent), keys)
+            self._tables.by_place[oldest[0]].blocks.remove(self.chains.pop(oldest))
+        self._tables.by_place[place].blocks.store(keys[:-8] + _pack(parent), keys)
         self.chains[place, parent] = keys[:-8]
 
     def before_removal(self, removal: Removal) -> None:
@@ -58,16 +58,16 @@ class Adoptions:
             if store.place != removal.place or (store.parent not in gone and gone.isdisjoint(words(store.hashes)))
         ]
         for parent in [engine_hash for engine_hash in gone if (removal.place, engine_hash) in self.chains]:
-            shelf = self._shelves.racks[removal.place].shelf
-            shelf.remove(self.chains.pop((removal.place, parent)))
+            table = self._tables.by_place[removal.place].blocks
+            table.remove(self.chains.pop((removal.place, parent)))
             # Longer chains may run through the parent too.
-            stand_in = _pack(kernel.key_of([shelf], parent))
+            stand_in = _pack(kernel.key_of([table], parent))
             for _ in self.chains:
-                if shelf.remove(stand_in):
+                if table.remove(stand_in):
                     break
 
-    def forget_closed_shelves(self) -> None:
-        self.chains = {at: keys for at, keys in self.chains.items() if at[0] in self._shelves.racks}
+    def forget_closed_tables(self) -> None:
+        self.chains = {at: keys for at, keys in self.chains.items() if at[0] in self._tables.by_place}
 
 
 def _pack(word: int) -> bytes:

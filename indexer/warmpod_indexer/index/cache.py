@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from warmpod_indexer.index.adoption import Adoptions, FindPrefix
-from warmpod_indexer.index.dump import Dump, DumpedShelf, DumpError, decode_dump
+from warmpod_indexer.index.dump import Dump, DumpedTable, DumpError, decode_dump
 from warmpod_indexer.index.events import GPU, Clear, Event, Removal, Store, decode_batch
 from warmpod_indexer.index.faults import HARMLESS, Fault
 from warmpod_indexer.index.layout import Layout
-from warmpod_indexer.index.names import Names
-from warmpod_indexer.index.placement import Placement, has_gaps
-from warmpod_indexer.index.shelves import Shelves, Tables
+from warmpod_indexer.index.names import ModelNames
+from warmpod_indexer.index.resolver import KeyResolver, has_gaps
+from warmpod_indexer.index.tables import CacheTables, SharedTables
 from warmpod_indexer.keys import block_keys, every, prompt_labels
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
@@ -34,7 +34,7 @@ class Applied(msgspec.Struct, gc=False):
 
 
 class PodCache:
-    def __init__(self, pod: str, rank: int, names: Names, tables: Tables) -> None:
+    def __init__(self, pod: str, rank: int, names: ModelNames, shared: SharedTables) -> None:
         self.pod = pod
         self.rank = rank
         self.seq: int | None = None
@@ -45,11 +45,11 @@ class PodCache:
         """Whether every store since the blocks were dropped is listed."""
         self.names = names
         self.layout = Layout()
-        self.shelves = Shelves(tables)
-        self._tables = tables
+        self.tables = CacheTables(shared)
+        self._shared = shared
         self._understood = True
         self._removed = False
-        self._adoptions = Adoptions(self.shelves)
+        self._adoptions = Adoptions(self.tables)
 
     @property
     def state(self) -> PodState:
@@ -72,11 +72,11 @@ class PodCache:
         if model and self.names.model and model not in self.names.base_names:
             self._change_model()
         self.names.model = model
-        self.shelves.mark_changed()
+        self.tables.mark_changed()
 
     @property
     def blocks(self) -> int:
-        return len(self.shelves)
+        return len(self.tables)
 
     @property
     def block_size(self) -> int | None:
@@ -91,7 +91,7 @@ class PodCache:
             self.names.model = None
         if self.names.set_served(models):
             self.complete = False
-        self.shelves.mark_changed()
+        self.tables.mark_changed()
 
     def apply(self, payload: bytes, find_prefix: FindPrefix | None = None) -> Applied:
         """Applies one batch, whatever its bytes are. An event that cannot be used costs only itself."""
@@ -103,7 +103,7 @@ class PodCache:
         for end, event in enumerate(events):
             if isinstance(event, Clear):
                 self._apply(events[start:end], applied)
-                survivors = self.shelves.may_outlive_a_clear(all_listed=self.state is PodState.EXACT)
+                survivors = self.tables.may_outlive_a_clear(all_listed=self.state is PodState.EXACT)
                 self.drop_blocks()
                 self.complete, applied.cleared, start = not survivors, True, end + 1
         self._apply(events[start:], applied)
@@ -117,11 +117,11 @@ class PodCache:
 
     def drop_blocks(self) -> None:
         """Forgets every block, and keeps what was learned of groups, block sizes and chunks."""
-        self.shelves.close_all()
+        self.tables.close_all()
         self.names.start_over()
         self.layout.missed = dict.fromkeys(self.layout.groups, 0) | self.layout.missed
-        self._adoptions, self.complete = Adoptions(self.shelves), True
-        self.shelves.mark_changed()
+        self._adoptions, self.complete = Adoptions(self.tables), True
+        self.tables.mark_changed()
 
     def close(self) -> None:
         """Drops the blocks for good. Batches that were still queued are ignored."""
@@ -130,36 +130,36 @@ class PodCache:
 
     def dump(self) -> bytes:
         """Keys, engine hashes, copy counts, tiers and group shapes. `seq` and the stream's state are not included."""
-        racks, names = self.shelves.racks.items(), self.names
-        shelves = [DumpedShelf(place, rack.block_size, *rack.shelf.dump()) for place, rack in racks]
-        chunks = [(medium, owner, chunk) for (medium, owner), chunk in self.shelves.chunks.items()]
+        by_place, names = self.tables.by_place.items(), self.names
+        tables = [DumpedTable(place, sized.block_size, *sized.blocks.dump()) for place, sized in by_place]
+        chunks = [(medium, owner, chunk) for (medium, owner), chunk in self.tables.chunks.items()]
         inferred = [(place, parent, keys) for (place, parent), keys in self._adoptions.chains.items()]
         roots = names.base, names.adapter_ids, names.first_roots
-        return msgspec.msgpack.encode(Dump(1, self.complete, *roots, self.layout, chunks, shelves, inferred))
+        return msgspec.msgpack.encode(Dump(1, self.complete, *roots, self.layout, chunks, tables, inferred))
 
     def load(self, data: bytes | memoryview) -> None:
         """Replaces the blocks with a dump's. Raises `DumpError`, and changes nothing, if it is unusable or too big."""
         dump = decode_dump(data)
-        blocks = sum(len(shelf.keys) // 8 for shelf in dump.shelves)
-        if not self._tables.has_room(blocks - self.blocks):
-            raise DumpError(f"its {blocks} blocks would pass the index's limit of {self._tables.max_blocks}")
+        blocks = sum(len(table.keys) // 8 for table in dump.tables)
+        if not self._shared.has_room(blocks - self.blocks):
+            raise DumpError(f"its {blocks} blocks would pass the index's limit of {self._shared.max_blocks}")
         if self._removed:
             return
         first_roots = self.names.first_roots | dump.first_roots
         self.drop_blocks()
         self.names.restore(dump.base, dump.adapter_ids, first_roots)
         self.layout, self._understood, self.complete = dump.layout, dump.layout.understood, dump.complete
-        self.shelves.chunks = {(medium, owner): chunk for medium, owner, chunk in dump.chunks}
-        for dumped in dump.shelves:
-            rack = self.shelves.open(dumped.place, dumped.block_size, dump.layout.unit)
-            rack.shelf.store(dumped.hashes, dumped.keys, dumped.copies)
+        self.tables.chunks = {(medium, owner): chunk for medium, owner, chunk in dump.chunks}
+        for dumped in dump.tables:
+            sized = self.tables.open(dumped.place, dumped.block_size, dump.layout.unit)
+            sized.blocks.store(dumped.hashes, dumped.keys, dumped.copies)
         self._adoptions.chains = {(place, parent): keys for place, parent, keys in dump.inferred}
 
     def _change_model(self) -> None:
         complete = self.complete and not self.blocks
         self.drop_blocks()
         self.layout, self._understood, self.complete = Layout(), True, complete
-        self.shelves.chunks.clear()
+        self.tables.chunks.clear()
         self.names.adapter_ids.clear()
 
     def _apply(self, events: list[Event], applied: Applied) -> None:
@@ -168,7 +168,7 @@ class PodCache:
             self._learn(described)
         faults = self._store_and_remove(events)
         for fault in faults:
-            self._tables.faults[fault] += 1
+            self._shared.faults[fault] += 1
             self.complete = self.complete and fault in HARMLESS
             _log.warning(_WARNINGS[fault], self.pod, self.rank)
         applied.faults += faults
@@ -177,26 +177,26 @@ class PodCache:
         if self.layout.missed or not all(map(self.layout.describes, stores)):
             before, self.layout = self.layout, self.layout.learn(stores, empty=not self.blocks)
             if before.key_shape != self.layout.key_shape or before.groups != self.layout.groups:
-                self._refit_shelves(before)
+                self._refit_tables(before)
         if self.names.base is None:
             self.names.fix_base()
-            self.shelves.mark_changed()
+            self.tables.mark_changed()
         for store in stores:
             if store.adapter is not None and self.names.saw_adapter(store.adapter, store.adapter_id):
-                self.shelves.mark_changed()
+                self.tables.mark_changed()
 
-    def _refit_shelves(self, before: Layout) -> None:
-        """Closes the shelves whose keys or block size belong to the layout `before`."""
+    def _refit_tables(self, before: Layout) -> None:
+        """Closes the tables whose keys or block size belong to the layout `before`."""
         rekeyed = before.key_shape != self.layout.key_shape
-        for place, rack in list(self.shelves.racks.items()):
+        for place, sized in list(self.tables.by_place.items()):
             group, was = self.layout.groups.get(place.group), before.groups.get(place.group)
             if rekeyed or (was and group != was):
-                if len(rack.shelf) and (rekeyed or not self.layout.is_idle_entry(place.group, rack.block_size)):
+                if len(sized.blocks) and (rekeyed or not self.layout.is_idle_entry(place.group, sized.block_size)):
                     self.complete = False
-                self.shelves.close(place)
-        self._adoptions.forget_closed_shelves()
+                self.tables.close(place)
+        self._adoptions.forget_closed_tables()
         self._understood = self.layout.understood
-        self.shelves.mark_changed()
+        self.tables.mark_changed()
 
     def _store_and_remove(self, events: Sequence[Event]) -> list[Fault]:
         stores = [event for event in events if isinstance(event, Store)]
@@ -204,9 +204,9 @@ class PodCache:
         placed: Iterator[bytes] = iter(())
         if stores and self.layout.unit:
             exact = self.complete and self.stream_state is PodState.EXACT
-            placement = Placement(self.layout, self.shelves.all, self.names.root, exact)
-            placed = iter(placement.place(stores))
-            self.complete = self.complete and not placement.guessed
+            resolver = KeyResolver(self.layout, self.tables.all, self.names.root, exact)
+            placed = iter(resolver.place(stores))
+            self.complete = self.complete and not resolver.guessed
         for event in events:
             if isinstance(event, Store):
                 fault = self._store(event, next(placed, None))
@@ -223,13 +223,13 @@ class PodCache:
             return None
         if keys is None:
             return Fault.UNKNOWN_HASH
-        shelf = self.shelves.for_store(store, self.layout)
-        if isinstance(shelf, Fault):
+        table = self.tables.for_store(store, self.layout)
+        if isinstance(table, Fault):
             idle = store.place.medium == GPU and self.layout.is_idle_entry(store.place.group, store.block_size)
-            return None if idle else shelf
-        if not self._tables.has_room(len(keys) // 8):
+            return None if idle else table
+        if not self._shared.has_room(len(keys) // 8):
             return Fault.LIMIT
-        shelf.store(store.hashes, keys)
+        table.store(store.hashes, keys)
         if not has_gaps(keys):
             return None
         if not any(keys):
@@ -241,8 +241,8 @@ class PodCache:
     def _remove(self, removal: Removal) -> Fault | None:
         if self._adoptions.chains or self._adoptions.unplaced:
             self._adoptions.before_removal(removal)
-        rack = self.shelves.racks.get(removal.place)
-        missing = rack.shelf.remove(removal.hashes) if rack is not None else len(removal.hashes)
+        sized = self.tables.by_place.get(removal.place)
+        missing = sized.blocks.remove(removal.hashes) if sized is not None else len(removal.hashes)
         return Fault.UNKNOWN_REMOVAL if missing else None
 
     def _adopt(self, orphan: Store, prompt: Prompt, offset: int) -> None:
@@ -250,7 +250,7 @@ class PodCache:
         unit, end, blocks = self.layout.unit, offset + orphan.lookahead, offset // orphan.block_size
         if orphan.parent is None or self.names.resolve(prompt.model) != (True, orphan.adapter):
             return
-        if blocks < 1 or offset % orphan.block_size or end > len(prompt.tokens) or not self._tables.has_room(blocks):
+        if blocks < 1 or offset % orphan.block_size or end > len(prompt.tokens) or not self._shared.has_room(blocks):
             return
         root = self.names.root(orphan.adapter)
         links = block_keys(root, prompt.tokens[:end], prompt_labels(prompt), unit, orphan.lookahead)

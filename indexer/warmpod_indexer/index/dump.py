@@ -7,14 +7,14 @@ import msgspec
 from warmpod_indexer.index.events import Place
 from warmpod_indexer.index.layout import Layout, Size
 from warmpod_indexer.index.names import MAX_ADAPTERS
-from warmpod_indexer.index.shelves import MAX_SHELVES
+from warmpod_indexer.index.tables import MAX_TABLES
 
 
 class DumpError(ValueError):
     """The bytes are not a dump that this version can load."""
 
 
-class DumpedShelf(msgspec.Struct):
+class DumpedTable(msgspec.Struct):
     place: Place
     block_size: Size
     hashes: bytes
@@ -30,8 +30,9 @@ class Dump(msgspec.Struct):
     adapter_ids: Annotated[dict[str, int | None], msgspec.Meta(max_length=MAX_ADAPTERS)]
     first_roots: Annotated[dict[str, str], msgspec.Meta(max_length=MAX_ADAPTERS)]
     layout: Layout
-    chunks: Annotated[list[tuple[str, str, Annotated[int, msgspec.Meta(ge=0)]]], msgspec.Meta(max_length=MAX_SHELVES)]
-    shelves: Annotated[list[DumpedShelf], msgspec.Meta(max_length=MAX_SHELVES)]
+    chunks: Annotated[list[tuple[str, str, Annotated[int, msgspec.Meta(ge=0)]]], msgspec.Meta(max_length=MAX_TABLES)]
+    tables: Annotated[list[DumpedTable], msgspec.Meta(max_length=MAX_TABLES)] = msgspec.field(name="shelves")
+    """Version 1 stores them under that name."""
     inferred: list[tuple[Place, int, bytes]]
 
 
@@ -40,12 +41,12 @@ def decode_dump(data: bytes | memoryview) -> Dump:
         dump = msgspec.msgpack.decode(data, type=Dump)
     except (ValueError, RecursionError) as error:
         raise DumpError(f"not a dump of version 1: {error}") from None
-    unit, places = dump.layout.unit, {shelf.place for shelf in dump.shelves}
-    sizes = [shelf.block_size for shelf in dump.shelves] + [group.block_size for group in dump.layout.groups.values()]
+    unit, places = dump.layout.unit, {table.place for table in dump.tables}
+    sizes = [table.block_size for table in dump.tables] + [group.block_size for group in dump.layout.groups.values()]
     if any(not unit or size % unit for size in sizes):
         raise DumpError("a block size in the dump does not fit its layout")
-    if any(len(s.hashes) % 8 or not len(s.hashes) == len(s.keys) == len(s.copies) for s in dump.shelves):
+    if any(len(s.hashes) % 8 or not len(s.hashes) == len(s.keys) == len(s.copies) for s in dump.tables):
         raise DumpError("the dump's hashes, keys and copy counts differ in length")
-    if len(places) < len(dump.shelves) or any(at not in places or len(keys) % 8 for at, _, keys in dump.inferred):
-        raise DumpError("the dump's shelves are inconsistent")
+    if len(places) < len(dump.tables) or any(at not in places or len(keys) % 8 for at, _, keys in dump.inferred):
+        raise DumpError("the dump's tables are inconsistent")
     return dump

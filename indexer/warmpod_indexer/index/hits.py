@@ -8,31 +8,31 @@ from typing import NamedTuple
 
 from warmpod_indexer.index.events import GPU, SGLANG_MEDIA, Place
 from warmpod_indexer.index.layout import Group, Layout
-from warmpod_indexer.index.shelves import Shelves
+from warmpod_indexer.index.tables import CacheTables
 
 Runs = Sequence[int]
 """Block positions: start, end, start, end..."""
 Matches = Callable[[int], Mapping[int, Runs]]
-"""For a stride, the runs on each shelf."""
+"""For a stride, the runs on each table."""
 
 _TIERS = {"cpu_pinned": "cpu", "fs": "storage", "obj": "storage", "disk": "storage", "external": "storage"}
 _NEAREST_FIRST = {"cpu": 0, "storage": 1}
 _LLM_D_WEIGHTS = {"cpu": 0.8}
 
 
-class Rule(NamedTuple):
-    """What one group needs from one shelf."""
+class GroupRule(NamedTuple):
+    """What one group needs from one table."""
 
-    shelf: int | None
+    table: int | None
     stride: int
     block_size: int
     blocks_needed: int | None
 
     def runs(self, matches: Matches) -> Runs:
-        return () if self.shelf is None else matches(self.stride).get(self.shelf, ())
+        return () if self.table is None else matches(self.stride).get(self.table, ())
 
     def longest_hit(self, runs: Runs, start: int, limit: int, alignment: int) -> int:
-        """The most tokens up to `limit` that this group can serve, if those before `start` are at hand."""
+        """The most tokens up to `limit` that this group can serve, if those before `start` are cached."""
         size = self.block_size
         if self.blocks_needed is None:
             tokens = min(_end_of_run(runs, start // size) * size, limit)
@@ -47,13 +47,13 @@ class Rule(NamedTuple):
 
 class Tier(NamedTuple):
     name: str
-    rules: list[Rule]
+    rules: list[GroupRule]
     chunk: int
     """A hit ends on a multiple of this, and a tier is used only if it adds that many tokens."""
     recomputes_last_token: bool
 
     def longest_hit(self, matches: Matches, start: int, prompt_tokens: int) -> int:
-        """The longest that all groups accept. One that can serve a length may not serve a shorter one, so repeat."""
+        """The longest hit that all groups accept. A window may refuse a shorter hit, so this repeats until stable."""
         asked = [(rule, rule.runs(matches)) for rule in self.rules]
         hit = prompt_tokens - self.recomputes_last_token
         while hit > start:
@@ -66,33 +66,33 @@ class Tier(NamedTuple):
 
 
 class HitRules:
-    """One publisher's rules. They hold for as long as its shelves' version does."""
+    """One publisher's rules. They hold for as long as its tables' version does."""
 
-    def __init__(self, layout: Layout, shelves: Shelves) -> None:
-        self.version = shelves.version
+    def __init__(self, layout: Layout, tables: CacheTables) -> None:
+        self.version = tables.version
         self._layout = layout
-        self._shelves = shelves
-        self.only_shelf: int | None = None
-        """Set where the hit is simply this shelf's run from block 0."""
-        if len(shelves.racks) == len(layout.groups) == 1:
+        self._tables = tables
+        self.only_table: int | None = None
+        """Set where the hit is simply this table's run from block 0."""
+        if len(tables.by_place) == len(layout.groups) == 1:
             ((number, group),) = layout.groups.items()
-            rack = shelves.racks.get(Place(GPU, "", number))
-            if rack is not None and rack.stride == 1 and group.needs_all:
-                self.only_shelf = rack.shelf.id
+            sized = tables.by_place.get(Place(GPU, "", number))
+            if sized is not None and sized.stride == 1 and group.needs_all:
+                self.only_table = sized.blocks.id
 
     @cached_property
     def _gpu(self) -> Tier:
-        return _tier(GPU, "", self._layout, self._shelves)
+        return _tier(GPU, "", self._layout, self._tables)
 
     @cached_property
     def _offloads(self) -> list[Tier]:
-        offloads = {place[:2] for place in self._shelves.racks if place.medium != GPU}
-        tiers = [_tier(medium, owner, self._layout, self._shelves) for medium, owner in sorted(offloads)]
+        offloads = {place[:2] for place in self._tables.by_place if place.medium != GPU}
+        tiers = [_tier(medium, owner, self._layout, self._tables) for medium, owner in sorted(offloads)]
         return sorted(tiers, key=lambda tier: _NEAREST_FIRST.get(tier.name, 2))
 
     def hit(self, matches: Matches, prompt_tokens: int, exact: bool) -> dict[str, int]:
         """The tokens that each tier adds to the hit."""
-        if not self._shelves.racks:
+        if not self._tables.by_place:
             return {}
         total = self._gpu.longest_hit(matches, 0, prompt_tokens)
         tiers = {GPU: total} if total else {}
@@ -127,16 +127,18 @@ class HitRules:
         return total
 
 
-def _tier(medium: str, owner: str, layout: Layout, shelves: Shelves) -> Tier:
+def _tier(medium: str, owner: str, layout: Layout, tables: CacheTables) -> Tier:
     rules, unit = [], layout.unit or 1
     for number, group in (layout.groups or {0: Group(unit)}).items():
-        rack = shelves.racks.get(Place(medium, owner, number))
-        if rack is None:
-            rules.append(Rule(None, 1, unit, None))
+        sized = tables.by_place.get(Place(medium, owner, number))
+        if sized is None:
+            rules.append(GroupRule(None, 1, unit, None))
         else:
-            rules.append(Rule(rack.shelf.id, rack.stride, rack.block_size, group.blocks_needed(rack.block_size)))
+            rules.append(
+                GroupRule(sized.blocks.id, sized.stride, sized.block_size, group.blocks_needed(sized.block_size))
+            )
     rules.sort(key=lambda rule: rule.blocks_needed is not None)
-    chunk = math.lcm(layout.alignment, shelves.chunks.get((medium, owner)) or 1, *(rule.block_size for rule in rules))
+    chunk = math.lcm(layout.alignment, tables.chunks.get((medium, owner)) or 1, *(rule.block_size for rule in rules))
     return Tier(_TIERS.get(medium, medium), rules, chunk, medium == GPU or medium in SGLANG_MEDIA)
 
 

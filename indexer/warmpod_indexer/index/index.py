@@ -9,8 +9,8 @@ from warmpod_indexer.index.cache import PodCache
 from warmpod_indexer.index.events import GPU
 from warmpod_indexer.index.faults import Fault
 from warmpod_indexer.index.hits import HitRules, Matches, Runs
-from warmpod_indexer.index.names import Names
-from warmpod_indexer.index.shelves import Tables
+from warmpod_indexer.index.names import ModelNames
+from warmpod_indexer.index.tables import SharedTables
 from warmpod_indexer.keys import block_keys, every, prompt_labels
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
@@ -34,21 +34,21 @@ _Plan = dict[_Chain, list[tuple[PodCache, HitRules]]]
 
 
 class _Matches(dict[int, Mapping[int, Runs]]):
-    """One chain's runs on each shelf, looked up for each stride when it is first asked for."""
+    """One chain's runs on each table, looked up for each stride when it is first asked for."""
 
-    def __init__(self, tables: Tables, keys: bytes) -> None:
-        self._tables = tables
+    def __init__(self, shared: SharedTables, keys: bytes) -> None:
+        self._shared = shared
         self._keys = keys
 
     def __missing__(self, stride: int) -> Mapping[int, Runs]:
-        table = self._tables.by_stride.get(stride)
+        table = self._shared.by_stride.get(stride)
         runs = self[stride] = {} if table is None else table.match(every(self._keys, stride))
         return runs
 
 
 class Index:
     def __init__(self, max_blocks: int = DEFAULT_MAX_BLOCKS) -> None:
-        self._tables = Tables(max_blocks)
+        self._shared = SharedTables(max_blocks)
         self._caches: dict[str, dict[int, PodCache]] = {}
         self._models: dict[str, ServedModels] = {}
         self._plans: dict[str, _Plan] = {}
@@ -57,19 +57,19 @@ class Index:
 
     @property
     def blocks(self) -> int:
-        return self._tables.blocks
+        return self._shared.blocks
 
     @property
     def faults(self) -> Counter[Fault]:
         """Events that could not be used, by reason."""
-        return self._tables.faults
+        return self._shared.faults
 
     def add(self, pod: str, rank: int = 0, model: str | None = None) -> PodCache:
         """That publisher's cache, new and `estimated` if there was none. `model` is the base model in its topic."""
         ranks = self._caches.setdefault(pod, {})
         if rank not in ranks:
-            ranks[rank] = PodCache(pod, rank, Names(model, self._models.get(pod)), self._tables)
-            self._tables.version += 1
+            ranks[rank] = PodCache(pod, rank, ModelNames(model, self._models.get(pod)), self._shared)
+            self._shared.version += 1
         elif model is not None:
             ranks[rank].model = model
         return ranks[rank]
@@ -101,7 +101,7 @@ class Index:
 
     def tidy(self) -> bool:
         """Purges dropped blocks for about a millisecond, and tells whether more are waiting."""
-        return self._tables.tidy()
+        return self._shared.tidy()
 
     def serves(self, model: str) -> bool:
         return bool(self._plan(model))
@@ -115,11 +115,11 @@ class Index:
                 state = cache.state
                 if state is _RECOVERING:
                     tokens, tiers = 0, {}  # Its blocks are kept, but a missed batch may have removed them.
-                elif rules.only_shelf is None:
+                elif rules.only_table is None:
                     tiers = rules.hit(matches, length, state is PodState.EXACT)
                     tokens = sum(tiers.values())
                 else:
-                    runs = plain.get(rules.only_shelf)
+                    runs = plain.get(rules.only_table)
                     tokens = min(runs[1], most) * unit if runs and not runs[0] else 0
                     tiers = {GPU: tokens} if tokens else {}
                 scores.append(PodScore(cache.pod, cache.rank, tokens, tiers, state, cache.seq))
@@ -152,19 +152,19 @@ class Index:
             keys = b""
             if chain.unit and prompt.reads_cache and not prompt.estimated:
                 keys = block_keys(chain.root, prompt.tokens, labels, chain.unit, chain.lookahead)
-            yield chain, members, _Matches(self._tables, keys).__getitem__
+            yield chain, members, _Matches(self._shared, keys).__getitem__
 
     def _plan(self, model: str) -> _Plan:
         """The caches that serve `model`, by the chain that each needs."""
-        if self._planned_at != self._tables.version or len(self._plans) * len(self._rules) > _MAX_REMEMBERED_MEMBERS:
-            self._plans, self._planned_at = {}, self._tables.version
+        if self._planned_at != self._shared.version or len(self._plans) * len(self._rules) > _MAX_REMEMBERED_MEMBERS:
+            self._plans, self._planned_at = {}, self._shared.version
         if (plan := self._plans.get(model)) is None:
             plan = {}
             for cache in self.caches():
                 served, adapter = cache.names.resolve(model)
                 if served:
-                    if cache not in self._rules or self._rules[cache].version != cache.shelves.version:
-                        self._rules[cache] = HitRules(cache.layout, cache.shelves)
+                    if cache not in self._rules or self._rules[cache].version != cache.tables.version:
+                        self._rules[cache] = HitRules(cache.layout, cache.tables)
                     chain = _Chain(cache.names.root(adapter), cache.layout.unit, cache.layout.lookahead)
                     plan.setdefault(chain, []).append((cache, self._rules[cache]))
             if plan:

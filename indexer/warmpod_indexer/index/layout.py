@@ -10,7 +10,7 @@ from warmpod_indexer.index.events import GPU, MAX_BLOCK_SIZE, MAX_LOOKAHEAD, Sto
 
 MAX_GROUPS = 256
 _FULL_KINDS = frozenset({"full_attention", "mla_attention", "sink_full_attention"})
-# Every prompt is announced in every group. One that misses this many in a row went with an earlier engine.
+# Every prompt is announced in every group. A group that misses this many in a row was an earlier engine's.
 _PROMPTS_UNTIL_STALE = 32
 
 Size = Annotated[int, msgspec.Meta(ge=1, le=MAX_BLOCK_SIZE)]
@@ -53,7 +53,7 @@ class Layout(msgspec.Struct):
 
     @property
     def key_shape(self) -> tuple[int, int]:
-        """Keys that were made under another are of no use."""
+        """When this changes, all stored keys are invalid."""
         return self.unit, self.lookahead
 
     @property
@@ -62,7 +62,7 @@ class Layout(msgspec.Struct):
         return len(self.groups) > 1
 
     def is_idle_entry(self, number: int, size: int) -> bool:
-        """Whether a block of this size in that group is a partial entry that no hit can use, for want of Mamba."""
+        """Whether a block of this size in that group is a partial entry. Only Mamba models can hit those."""
         group = self.groups.get(number)
         return (
             self.has_partial_entries

@@ -6,7 +6,7 @@ from warmpod_indexer.pods import ServedModels
 MAX_ADAPTERS = 16384
 
 
-class Names:
+class ModelNames:
     def __init__(self, model: str | None, served: ServedModels | None) -> None:
         self.model = model
         """The base model that the publisher's topic names."""
@@ -16,7 +16,7 @@ class Names:
         self.adapter_ids: dict[str, int | None] = {}
         """The adapters seen in events, the most recent last."""
         self.first_roots: dict[str, str] = {}
-        """Where each adapter was first known to be loaded from. From elsewhere it has other keys, as in the engine."""
+        """Each adapter's first known path. Loaded from another path, an adapter gets other keys, as in the engine."""
         self._reloaded: set[str] = set()
         self._root_keys: dict[str | None, int] = {}
         self.start_over()
@@ -76,7 +76,7 @@ class Names:
         return new
 
     def set_served(self, served: ServedModels | None) -> bool:
-        """Tells whether an adapter moved, and stored blocks from its new path before that was known here."""
+        """Returns whether an adapter was reloaded from a new path, and stored blocks under its old keys meanwhile."""
         before = {name: self._revision(name) for name in self._reloaded}
         self.served = served
         for name, path in served.adapters.items() if served else ():

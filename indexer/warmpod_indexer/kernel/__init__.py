@@ -13,12 +13,23 @@ else:
     except ImportError:
         from warmpod_indexer.kernel import twin as _kernel
 
-__all__ = ["NATIVE", "Shelf", "Table", "chain", "cut_ids", "cut_text", "key_of", "keys_of", "parse_ids", "split_batch"]
+__all__ = [
+    "NATIVE",
+    "BlockTable",
+    "KeyTable",
+    "chain",
+    "cut_ids",
+    "cut_text",
+    "key_of",
+    "keys_of",
+    "parse_ids",
+    "split_batch",
+]
 
 NATIVE = _kernel.__name__.endswith("_native")
 
-Shelf = _kernel.Shelf
-Table = _kernel.Table
+BlockTable = _kernel.BlockTable
+KeyTable = _kernel.KeyTable
 chain = _kernel.chain
 cut_ids = _kernel.cut_ids
 cut_text = _kernel.cut_text

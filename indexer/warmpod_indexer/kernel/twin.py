@@ -185,12 +185,12 @@ def _merge(run: list[SplitEvent]) -> SplitEvent:
     return SplitEvent(first.rest, hashes, first.parent, tokens, run[-1].after, len(run))
 
 
-class Table:
-    """Which shelves hold each key."""
+class KeyTable:
+    """Which block tables hold each key."""
 
     def __init__(self) -> None:
         self.blocks = 0
-        """Hashes on the shelves that are not retired."""
+        """Hashes on the tables that are not retired."""
         self._holders: dict[int, Counter[int]] = {}
         self._ids = count()
         self._retired: list[tuple[int, dict[int, list[int]]]] = []
@@ -200,46 +200,46 @@ class Table:
         return len(self._holders)
 
     def match(self, keys: Packed) -> dict[int, list[int]]:
-        """For each shelf that holds any of `keys`, its id and the runs that it holds: start, end, start, end...
+        """For each table that holds any of `keys`, its id and the runs that it holds: start, end, start, end...
 
-        Retired shelves may be listed until they are purged. Their ids are not given out again before then.
+        Retired tables may be listed until they are purged. Their ids are not given out again before then.
         """
         edges: dict[int, list[int]] = {}
         before: set[int] = set()
         for position, key in enumerate([*_words(keys), 0]):
             holders = self._holders.get(key, Counter()).keys()
             if holders != before:
-                for shelf in holders ^ before:
-                    edges.setdefault(shelf, []).append(position)
+                for table in holders ^ before:
+                    edges.setdefault(table, []).append(position)
                 before = set(holders)
         return edges
 
     def tidy(self, budget: int) -> bool:
-        """Purges about `budget` blocks of retired shelves, and tells whether any are left."""
+        """Purges about `budget` blocks of retired tables, and tells whether any are left."""
         while self._retired and budget > 0:
-            shelf, entries = self._retired[-1]
+            table, entries = self._retired[-1]
             if entries:
-                self._unlist(shelf, entries.popitem()[1][0])
+                self._unlist(table, entries.popitem()[1][0])
                 budget -= 20  # A block costs that many times what it does in the native module.
             else:
                 self._retired.pop()
         return bool(self._retired)
 
-    def _unlist(self, shelf: int, key: int) -> None:
+    def _unlist(self, table: int, key: int) -> None:
         holders = self._holders[key]
-        holders[shelf] -= 1
-        if not holders[shelf]:
-            del holders[shelf]
+        holders[table] -= 1
+        if not holders[table]:
+            del holders[table]
         if not holders:
             del self._holders[key]
 
 
-class Shelf:
+class BlockTable:
     """A set of blocks: each engine hash, its key and its number of copies. Several hashes may share a key."""
 
-    def __init__(self, table: Table) -> None:
-        self.id = next(table._ids)
-        self._table = table
+    def __init__(self, key_table: KeyTable) -> None:
+        self.id = next(key_table._ids)
+        self._key_table = key_table
         self._entries: dict[int, list[int]] = {}
         self._retired = False
 
@@ -251,17 +251,17 @@ class Shelf:
         new_hashes, new_keys = _words(hashes), _words(keys)
         counts = [1] * len(new_keys) if copies is None else _words(copies)
         if self._retired or not len(new_hashes) == len(new_keys) == len(counts):
-            raise ValueError("the shelf is retired, or the lists differ in length")
+            raise ValueError("the table is retired, or the lists differ in length")
         for engine_hash, key, added in zip(new_hashes, new_keys, counts, strict=True):
             if not key or not added:
                 continue
             if engine_hash not in self._entries:
                 self._entries[engine_hash] = [key, 0]
-                self._table._holders.setdefault(key, Counter())[self.id] += 1
-                self._table.blocks += 1
+                self._key_table._holders.setdefault(key, Counter())[self.id] += 1
+                self._key_table.blocks += 1
             self._entries[engine_hash][1] = min(self._entries[engine_hash][1] + added, 2**32)
         # Purging keeps pace with storing, so that memory is bounded even if nobody tidies.
-        self._table.tidy(40 * len(new_keys))
+        self._key_table.tidy(40 * len(new_keys))
 
     def remove(self, hashes: Packed) -> int:
         """Takes away one copy of each block, and tells how many were not there."""
@@ -273,27 +273,27 @@ class Shelf:
                 entry[1] -= 1
             else:
                 del self._entries[engine_hash]
-                self._table._unlist(self.id, entry[0])
-                self._table.blocks -= 1
+                self._key_table._unlist(self.id, entry[0])
+                self._key_table.blocks -= 1
         return missing
 
     def dump(self) -> tuple[bytes, bytes, bytes]:
-        """The arguments of a `store` that would rebuild this shelf, in no set order."""
+        """The arguments of a `store` that would rebuild this table, in no set order."""
         entries = self._entries.values()
         return _pack(self._entries), _pack(key for key, _ in entries), _pack(copies for _, copies in entries)
 
     def retire(self) -> None:
-        """Empties the shelf for good, at once. The table purges its keys later."""
+        """Empties the table for good, at once. The key table purges its keys later."""
         if not self._retired:
-            self._table.blocks -= len(self._entries)
-            self._table._retired.append((self.id, self._entries))
+            self._key_table.blocks -= len(self._entries)
+            self._key_table._retired.append((self.id, self._entries))
             self._entries, self._retired = {}, True
 
 
-def key_of(shelves: Sequence[Shelf], engine_hash: int) -> int:
-    """The hash's key on the first shelf that has it, or 0."""
-    return next((shelf._entries[engine_hash][0] for shelf in shelves if engine_hash in shelf._entries), 0)
+def key_of(tables: Sequence[BlockTable], engine_hash: int) -> int:
+    """The hash's key on the first table that has it, or 0."""
+    return next((table._entries[engine_hash][0] for table in tables if engine_hash in table._entries), 0)
 
 
-def keys_of(shelves: Sequence[Shelf], hashes: Packed) -> bytes:
-    return _pack(key_of(shelves, engine_hash) for engine_hash in _words(hashes))
+def keys_of(tables: Sequence[BlockTable], hashes: Packed) -> bytes:
+    return _pack(key_of(tables, engine_hash) for engine_hash in _words(hashes))

@@ -1,4 +1,4 @@
-"""Checkpoints in Redis. Nothing waits for them, and nothing in them is trusted without proof."""
+"""Checkpoints in Redis. No request waits for one, and its blocks score only once the stream confirms them."""
 
 import asyncio
 import math
@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 from prometheus_client import CollectorRegistry, Counter
 
 from warmpod_indexer.streams.settings import StreamSettings
-from warmpod_indexer.streams.snapshot import VERSION, Snapshot, SnapshotError
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state.snapshot import VERSION, Snapshot, SnapshotError
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.runtime import redis_client
 from warmpod_proto.runtime.logs import ThrottledLog
 
@@ -24,7 +24,7 @@ _EXPIRY_SECONDS = 3600
 _REWRITE_SECONDS = 60.0
 """An unchanged checkpoint is written again, in case Redis has lost or damaged it."""
 _BYTES_PER_SECOND = 16e6
-"""A large fleet's rounds stretch, and do not take the CPU and the network."""
+"""Limits the rate of writing, so that a large fleet's checkpoints leave CPU and network to requests."""
 _LOADS_AT_ONCE = 8
 _PAUSE_AFTER_FAILURE_SECONDS = 1.0
 
@@ -85,7 +85,7 @@ class Checkpoints:
         if not stream.worth_saving or (version == mirror.version and now - saved_at < _REWRITE_SECONDS):
             return 0
         key = self._key(stream)
-        # A replica that knows less leaves the checkpoint alone while one that is exact keeps it up.
+        # A partial replica must not overwrite a checkpoint that an exact replica keeps current.
         claim = f"{key}:exact"
         if not mirror.exact and (await self._redis.exists(claim) or not stream.worth_saving):
             return 0

@@ -8,19 +8,19 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from warmpod_indexer.scores import PodState
-from warmpod_indexer.streams.mirror import Incident, Tally
-from warmpod_indexer.streams.roster import Refusal
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state.mirror import Incident, StreamCounters
+from warmpod_indexer.streams.state.stream import Stream
+from warmpod_indexer.streams.state.topics import IgnoreReason
 
 
 class StreamMetrics(Collector):
     def __init__(self, registry: CollectorRegistry, streams: Callable[[], Iterable[Stream]]) -> None:
-        self.tally = Tally()
-        self._refused = dict.fromkeys(Refusal, 0)
+        self.counters = StreamCounters()
+        self._refused = dict.fromkeys(IgnoreReason, 0)
         self._streams = streams
         registry.register(self)
 
-    def refuse(self, reason: Refusal) -> None:
+    def refuse(self, reason: IgnoreReason) -> None:
         self._refused[reason] += 1
 
     def collect(self) -> Iterator[Metric]:
@@ -31,10 +31,10 @@ class StreamMetrics(Collector):
         for state in PodState:
             publishers.add_metric([state], states[state])
         yield publishers
-        yield CounterMetricFamily("warmpod_event_batches", "Event batches applied.", self.tally.batches)
+        yield CounterMetricFamily("warmpod_event_batches", "Event batches applied.", self.counters.batches)
         incidents = CounterMetricFamily("warmpod_stream_incidents", "Faults in streams, and repairs.", labels=["kind"])
         for incident in Incident:
-            incidents.add_metric([incident], self.tally.incidents[incident])
+            incidents.add_metric([incident], self.counters.incidents[incident])
         yield incidents
         refused = CounterMetricFamily("warmpod_event_messages_refused", "ZMQ messages left out.", labels=["reason"])
         for reason, count in self._refused.items():

@@ -53,7 +53,7 @@ class Publisher:
         on_request: RequestHook | None = None,
         on_upstream: Callable[[bytes], None] | None = None,
     ) -> None:
-        """`topic` yields to the one in `settings`. `configure` sees a socket before each bind or connect."""
+        """A topic in `settings` overrides `topic`. `configure` is called on a socket before each bind or connect."""
         self.topic = topic if settings.topic is None else settings.topic.encode()
         self.next_seq = 0
         self._settings = settings

@@ -25,13 +25,13 @@ _REQUEST = b"snapshot"
 _TOPIC_ID_BYTES = 8
 
 
-class Kind(IntEnum):
+class StampKind(IntEnum):
     BATCH = 0
     HEARTBEAT = 1
     SNAPSHOT = 2
 
 
-class Trust(IntEnum):
+class SidecarState(IntEnum):
     """The state of the sidecar's own mirror."""
 
     EXACT = 0

@@ -14,7 +14,7 @@ def is_local_limit(error: BaseException) -> bool:
 
 
 def describe(error: OSError) -> str:
-    """asyncio puts the address where the cause should be, and TLS and DNS errors have numbers of their own."""
+    """The cause of an error. asyncio's own text names only the address. TLS and DNS errors have no OS errno."""
     if isinstance(error, ssl.SSLError | socket.gaierror) or not error.errno or error.errno < 0:
         return error.strerror or str(error) or type(error).__name__
     return os.strerror(error.errno).lower()

@@ -31,7 +31,7 @@ def channel_options() -> list[tuple[str, int]]:
         "grpc.initial_reconnect_backoff_ms": 100,
         "grpc.max_reconnect_backoff_ms": 500,
         "grpc.use_local_subchannel_pool": 1,
-        # Finds a connection whose other end vanished without a word.
+        # Finds a connection whose peer vanished without closing it.
         "grpc.keepalive_time_ms": 10_000,
         "grpc.keepalive_timeout_ms": 10_000,
         "grpc.enable_http_proxy": 0,
@@ -41,7 +41,7 @@ def channel_options() -> list[tuple[str, int]]:
 
 def new_server(max_message_bytes: int, interceptors: Sequence[grpc.aio.ServerInterceptor] = ()) -> grpc.aio.Server:
     options = {
-        # By default a second server would share a taken port without a word, and get half of its calls.
+        # By default a second server would silently share a taken port, and get half of its calls.
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": min(max_message_bytes, 2**31 - 1),
         "grpc.keepalive_permit_without_calls": 1,

@@ -37,7 +37,7 @@ def read_secret(path: Path | None, flag: str) -> str | None:
 
 
 class BearerTokens:
-    """The tokens that open one door."""
+    """The tokens that one listener accepts."""
 
     def __init__(self, tokens: list[str]) -> None:
         self._tokens = tokens

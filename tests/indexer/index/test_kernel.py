@@ -28,7 +28,7 @@ def pack(values):
 
 def test_the_native_module_is_the_one_in_use():
     assert kernel.NATIVE
-    assert kernel.Table is native.Table
+    assert kernel.KeyTable is native.KeyTable
 
 
 @given(words, st.lists(words, min_size=1, max_size=40))
@@ -101,53 +101,53 @@ def test_malformed_bytes_raise(module):
         with pytest.raises(ValueError):
             module.split_batch(payload)
     with pytest.raises(ValueError):
-        module.Shelf(module.Table()).store(pack([1, 2]), pack([1]))
+        module.BlockTable(module.KeyTable()).store(pack([1, 2]), pack([1]))
     with pytest.raises(ValueError):
-        module.Table().match(b"odd")
+        module.KeyTable().match(b"odd")
 
 
 class Side:
     def __init__(self, module, count):
-        self.module, self.table = module, module.Table()
-        self.shelves = [module.Shelf(self.table) for _ in range(count)]
+        self.module, self.key_table = module, module.KeyTable()
+        self.tables = [module.BlockTable(self.key_table) for _ in range(count)]
 
     def act(self, action, number, hashes, keys):
-        shelf = self.shelves[number]
+        table = self.tables[number]
         if action == "store":
-            return shelf.store(hashes, keys)
+            return table.store(hashes, keys)
         if action == "remove":
-            return shelf.remove(hashes)
+            return table.remove(hashes)
         if action == "match":
-            runs = self.table.match(keys)
-            return [runs.get(other.id) for other in self.shelves], self.module.keys_of([shelf], hashes)
-        dump = shelf.dump()
-        shelf.retire()
-        self.shelves[number] = self.module.Shelf(self.table)
+            runs = self.key_table.match(keys)
+            return [runs.get(other.id) for other in self.tables], self.module.keys_of([table], hashes)
+        dump = table.dump()
+        table.retire()
+        self.tables[number] = self.module.BlockTable(self.key_table)
         if action == "reload":
-            self.shelves[number].store(*dump)
-        self.table.tidy(30)
+            self.tables[number].store(*dump)
+        self.key_table.tidy(30)
         return sorted(zip(*(array("Q", column) for column in dump), strict=True))
 
 
-@pytest.mark.parametrize(("seed", "shelves", "universe"), [(0, 2, 40), (1, 5, 300), (2, 150, 60), (3, 2, 20_000)])
-def test_tables_agree_with_holes_copies_and_shared_keys(seed, shelves, universe):
+@pytest.mark.parametrize(("seed", "tables", "universe"), [(0, 2, 40), (1, 5, 300), (2, 150, 60), (3, 2, 20_000)])
+def test_tables_agree_with_holes_copies_and_shared_keys(seed, tables, universe):
     rng = random.Random(seed)
-    sides = [Side(native, shelves), Side(twin, shelves)]
+    sides = [Side(native, tables), Side(twin, tables)]
     for _ in range(1500):
         action = rng.choices(["store", "remove", "match", "reload", "retire"], [30, 30, 15, 1, 1])[0]
         start = rng.randrange(universe)
         blocks = range(start, start + rng.randint(0, 400 if universe > 1000 else 30), rng.choice([1, 1, 3]))
         salt = rng.choice([0, 0, 2**63])
-        arguments = rng.randrange(shelves), pack(block + salt for block in blocks), pack(blocks)
+        arguments = rng.randrange(tables), pack(block + salt for block in blocks), pack(blocks)
         assert sides[0].act(action, *arguments) == sides[1].act(action, *arguments)
-        assert sides[0].table.blocks == sides[1].table.blocks
+        assert sides[0].key_table.blocks == sides[1].key_table.blocks
     for side in sides:
-        assert side.table.keys
-        for shelf in side.shelves:
-            shelf.retire()
-        while side.table.tidy(1000):
+        assert side.key_table.keys
+        for table in side.tables:
+            table.retire()
+        while side.key_table.tidy(1000):
             pass
-        assert (side.table.keys, side.table.blocks) == (0, 0)
+        assert (side.key_table.keys, side.key_table.blocks) == (0, 0)
 
 
 def test_damaged_input_is_survived():

@@ -7,7 +7,7 @@ from tests.support.events import POD, ScriptedEngine, intake, tokens, until
 from tests.support.redis_server import RedisServer
 from warmpod_indexer.streams import checkpoints
 from warmpod_indexer.streams.checkpoints import Checkpoints
-from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
+from warmpod_indexer.streams.state.snapshot import Snapshot, SnapshotError
 from warmpod_proto.runtime.logs import ThrottledLog
 
 KEY = "warmpod:checkpoint:v1:127.0.0.1%3A1:0"

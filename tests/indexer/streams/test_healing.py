@@ -9,10 +9,10 @@ from tests.support.events import BLOCK, MODEL, POD, serve
 from warmpod_indexer.index import Index
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
-from warmpod_indexer.streams import healing
-from warmpod_indexer.streams.healing import RoutedPrompts
-from warmpod_indexer.streams.mirror import Tally
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state import routed_prompts
+from warmpod_indexer.streams.state.mirror import StreamCounters
+from warmpod_indexer.streams.state.routed_prompts import RoutedPrompts
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.kv.events import BlockRemoved, encode_batch
 from warmpod_proto.kv.framing import Message
 from warmpod_worker.engine.block_manager import BlockManager
@@ -32,7 +32,7 @@ class LateJoiner:
         self.engine.take_events()
         self.index.set_models(POD, ServedModels((MODEL,), adapters={"a": None}))
         self.routed = RoutedPrompts()
-        self.stream = Stream(self.index.add(POD), Tally(), 0, has_replay=False, routed=self.routed)
+        self.stream = Stream(self.index.add(POD), StreamCounters(), 0, has_replay=False, routed=self.routed)
         self._seqs = itertools.count(1)
 
     def route(self, *prompts):
@@ -112,7 +112,7 @@ def test_only_full_attention_on_the_gpu_is_adopted(changes):
 
 @pytest.mark.parametrize("cause", ["age", "budget"])
 def test_prompts_are_not_kept(cause, monkeypatch):
-    monkeypatch.setattr(healing, "_TOKENS_IN_ALL", 1000)
+    monkeypatch.setattr(routed_prompts, "_TOKENS_IN_ALL", 1000)
     pod = LateJoiner()
     pod.route(prompt(PREFIX + TAIL))
     pod.routed.expire(61) if cause == "age" else pod.route(*[prompt(OTHER)] * 20)

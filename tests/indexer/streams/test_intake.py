@@ -14,8 +14,9 @@ from warmpod_indexer.index import Index
 from warmpod_indexer.pods import PodSpec, ServedModels
 from warmpod_indexer.server import serve
 from warmpod_indexer.settings import IndexerSettings
-from warmpod_indexer.streams import link, streams
+from warmpod_indexer.streams import streams
 from warmpod_indexer.streams.settings import StreamSettings
+from warmpod_indexer.streams.sockets import subscription
 from warmpod_proto.runtime.addresses import Address, Endpoint
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.logs import ThrottledLog
@@ -39,8 +40,8 @@ async def test_a_dialled_pod_may_use_any_topic(topic):
 
 
 async def test_a_wrong_event_port_is_named_once_and_only_when_its_pod_is_up(monkeypatch, caplog):
-    monkeypatch.setattr(link, "_CONNECT_SECONDS", 0.2)
-    monkeypatch.setattr(link, "log", ThrottledLog(link.__name__, interval=0))
+    monkeypatch.setattr(subscription, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(subscription, "log", ThrottledLog(subscription.__name__, interval=0))
     right, wrong, starting = (free_endpoint() for _ in range(3))
     async with worker(events=Endpoint.parse(right)) as sound, worker() as astray:
         pods = f"{sound},events={right}", f"{astray},events={wrong}", f"http://{free_address()},events={starting}"

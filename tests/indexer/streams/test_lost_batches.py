@@ -7,8 +7,8 @@ import pytest
 from tests.support import recordings
 from tests.support.recordings import Batch
 from warmpod_indexer.index import Index
-from warmpod_indexer.streams.mirror import Tally
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state.mirror import StreamCounters
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.kv.framing import Message, make_topic
 
 
@@ -19,7 +19,7 @@ def test_no_score_is_too_high_once_a_loss_can_be_seen(every, caplog):
     for name in recordings.PREDICTABLE:
         meta, steps = recordings.read(name)
         index, topic, lost = Index(), make_topic("pod:1", meta["model"]), False
-        stream = Stream(index.add("pod:1"), Tally(), 0, has_replay=False)
+        stream = Stream(index.add("pod:1"), StreamCounters(), 0, has_replay=False)
         for step in steps:
             if isinstance(step, Batch):
                 if not (lost := (step.seq + 1) % every == 0):

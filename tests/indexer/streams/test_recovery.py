@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.events import POD, ScriptedEngine, intake, tokens, until
 from warmpod_indexer.pods import ServedModels
-from warmpod_indexer.streams import backlog
+from warmpod_indexer.streams.state import backlog
 
 
 @pytest.mark.parametrize("old_layout", [False, True])

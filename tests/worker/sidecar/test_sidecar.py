@@ -17,8 +17,8 @@ from aiohttp import web
 from tests.support.events import MODEL, POD, ScriptedEngine, intake, tokens, until
 from tests.support.processes import answers_ok, free_address, free_endpoint, warmpod
 from warmpod_indexer.pods import PodSpec
-from warmpod_indexer.streams import link
-from warmpod_indexer.streams.snapshot import Snapshot
+from warmpod_indexer.streams.sockets import subscription
+from warmpod_indexer.streams.state.snapshot import Snapshot
 from warmpod_proto.kv.events import BlockStored, encode_batch
 from warmpod_proto.runtime.addresses import Address, Endpoint
 from warmpod_proto.runtime.errors import UsageError
@@ -233,8 +233,8 @@ def test_wrong_settings_name_their_cause(options, complaint):
 
 
 async def test_a_wrong_engine_port_is_named_once_and_only_when_the_engine_is_up(url, monkeypatch, caplog):
-    monkeypatch.setattr(link, "_CONNECT_SECONDS", 0.1)
-    monkeypatch.setattr(link, "log", ThrottledLog(link.__name__, interval=0))
+    monkeypatch.setattr(subscription, "_CONNECT_SECONDS", 0.1)
+    monkeypatch.setattr(subscription, "log", ThrottledLog(subscription.__name__, interval=0))
     starting = SidecarSettings(engine=f"http://{free_address()}", engine_events=endpoint(), events=endpoint())
     wrong = SidecarSettings(engine=url, engine_events=endpoint(), events=endpoint())
     async with serve(starting), serve(wrong):

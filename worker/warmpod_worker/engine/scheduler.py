@@ -127,7 +127,7 @@ class Scheduler:
             else:
                 done = length - sequence.prompt_length
                 tokens += (sequence.script[done : done + steps] + zeros)[:steps]
-        # Only now, or a block that one sequence frees could spare the eviction that single steps would have made.
+        # Blocks are freed last. Freed earlier, they would prevent evictions that single steps would make.
         for sequence in sampled:
             self._advance(sequence, stopped=False)
         return sampled

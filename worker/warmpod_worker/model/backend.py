@@ -18,7 +18,7 @@ from warmpod_worker.model.config import ModelConfig
 from warmpod_worker.model.gemma3n import Gemma3n
 from warmpod_worker.model.hub import ModelFiles, cannot_load
 from warmpod_worker.model.kv_layout import KVLayout
-from warmpod_worker.model.kv_store import PagedStore, SlotStore, Span
+from warmpod_worker.model.kv_store import PagedStore, SequenceSlots, SlotStore
 from warmpod_worker.model.llama import Llama
 from warmpod_worker.model.lora import read_adapter
 from warmpod_worker.model.sampler import sample
@@ -60,12 +60,12 @@ class TorchBackend:
     @torch.inference_mode()
     def logits(self, batch: Batch) -> Tensor:
         """Computes the batch, and returns a row for each of `batch.sampled()`."""
-        spans: list[Span] = []
+        spans: list[SequenceSlots] = []
         tokens: list[int] = []
         positions: list[int] = []
         adapter_rows: defaultdict[Adapter, list[int]] = defaultdict(list)
         for sequence, count in [*((sequence, 1) for sequence in batch.decodes), *batch.prefills]:
-            span = Span(sequence, sequence.computed, sequence.computed + count, len(tokens))
+            span = SequenceSlots(sequence, sequence.computed, sequence.computed + count, len(tokens))
             spans.append(span)
             tokens += sequence.tokens[span.start : span.end]
             positions += range(span.start, span.end)

@@ -30,7 +30,9 @@ class Gemma3n:
         self._layer_norm = Norm(checkpoint, f"{prefix}per_layer_projection_norm", small, config)
         self._split = [Linear(checkpoint, hidden, {f"{prefix}altup_projections.{n}": hidden}) for n in others]
         self._join = [Linear(checkpoint, hidden, {f"{prefix}altup_unembed_projections.{n}": hidden}) for n in others]
-        self._layers = [_Layer(checkpoint, config, config.layer(index), kv) for index, kv in enumerate(layout.layers)]
+        self._layers = [
+            _Gemma3nLayer(checkpoint, config, config.layer(index), kv) for index, kv in enumerate(layout.layers)
+        ]
 
     def __call__(self, tokens: Tensor, step: Step, wanted: Tensor) -> Tensor:
         """The logits of the `wanted` rows."""
@@ -50,7 +52,7 @@ class Gemma3n:
         return (self._layer_norm(projected.view(shape)) + looked_up) * _HALF_ROOT
 
 
-class _Layer:
+class _Gemma3nLayer:
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, layer: LayerConfig, kv: LayerKV) -> None:
         hidden, small, streams = config.hidden_size, config.hidden_size_per_layer_input, config.altup_num_inputs
 

@@ -19,7 +19,7 @@ from warmpod_worker.model.kv_layout import KVLayout, LayerKV
 _MOST_GATHERED_TOKENS = {"cpu": 2048, "cuda": 65536}
 
 
-class Span(NamedTuple):
+class SequenceSlots(NamedTuple):
     """The tokens of one sequence that a step computes: positions `start` to `end`, in the batch from `row` on."""
 
     sequence: Sequence
@@ -37,7 +37,7 @@ class Span(NamedTuple):
 
 class KVStore(ABC):
     @abstractmethod
-    def begin(self, spans: list[Span]) -> None:
+    def begin(self, spans: list[SequenceSlots]) -> None:
         """Prepares for a step."""
 
     @abstractmethod
@@ -67,7 +67,7 @@ class PagedStore(KVStore):
         self._scratch = torch.empty(0, dtype=layout.dtype, device=device)
         self._dtype, self._device = layout.dtype, device
 
-    def begin(self, spans: list[Span]) -> None:
+    def begin(self, spans: list[SequenceSlots]) -> None:
         slots = {span: self._slots(span) for span in spans}
         self._written = torch.cat([slots[span][span.start :] for span in spans]).to(self._device)
         most = _MOST_GATHERED_TOKENS[self._device.type]
@@ -93,11 +93,11 @@ class PagedStore(KVStore):
         copy = self._scratch[:size].view(-1, *buffer.shape[1:])
         return torch.index_select(buffer, 0, slots.view(-1), out=copy).view(*slots.shape, *buffer.shape[1:])
 
-    def _slots(self, span: Span) -> Tensor:
+    def _slots(self, span: SequenceSlots) -> Tensor:
         starts = torch.tensor([block.id * self._block_size for block in span.sequence.blocks])
         return (starts[:, None] + torch.arange(self._block_size)).view(-1)[: span.end]
 
-    def _gather(self, group: list[Span], slots: dict[Span, Tensor], window: int | None) -> _Gather:
+    def _gather(self, group: list[SequenceSlots], slots: dict[SequenceSlots, Tensor], window: int | None) -> _Gather:
         rows = torch.tensor([range(span.rows.start, span.rows.stop) for span in group], device=self._device)
         seen = [slots[span][span.first_visible(window) :] for span in group]
         if len(group) == 1:
@@ -122,7 +122,7 @@ class SlotStore(KVStore):
         self._windows = {layer.window for layer in layout.layers}
         self._dtype, self._device = layout.dtype, device
 
-    def begin(self, spans: list[Span]) -> None:
+    def begin(self, spans: list[SequenceSlots]) -> None:
         self._spans = spans
         self._masks = {
             window: [_mask(span, window, self._dtype, self._device) for span in spans] for window in self._windows
@@ -142,14 +142,14 @@ class SlotStore(KVStore):
         return torch.cat(outputs, dim=1)[0]
 
 
-def _groups(spans: list[Span], window: int | None, most_tokens: int) -> Iterator[list[Span]]:
+def _groups(spans: list[SequenceSlots], window: int | None, most_tokens: int) -> Iterator[list[SequenceSlots]]:
     """Each prefill alone, and decodes of similar length together, longest first, so that little is padding."""
 
-    def length(span: Span) -> int:
+    def length(span: SequenceSlots) -> int:
         return span.end - span.first_visible(window)
 
     yield from ([span] for span in spans if span.end - span.start > 1)
-    group: list[Span] = []
+    group: list[SequenceSlots] = []
     for span in sorted((span for span in spans if span.end - span.start == 1), key=length, reverse=True):
         if group and (2 * length(span) < length(group[0]) or (len(group) + 1) * length(group[0]) > most_tokens):
             yield group
@@ -159,7 +159,7 @@ def _groups(spans: list[Span], window: int | None, most_tokens: int) -> Iterator
         yield group
 
 
-def _mask(span: Span, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor | None:
+def _mask(span: SequenceSlots, window: int | None, dtype: torch.dtype, device: torch.device) -> Tensor | None:
     if span.end - span.start == 1:
         return None
     distance = torch.arange(span.start, span.end)[:, None] - torch.arange(span.first_visible(window), span.end)
@@ -167,7 +167,7 @@ def _mask(span: Span, window: int | None, dtype: torch.dtype, device: torch.devi
 
 
 def _additive(visible: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Attention would turn a boolean mask into this for every layer anew."""
+    """An additive mask, built once. Attention would convert a boolean mask again in every layer."""
     return torch.where(visible, 0.0, -torch.inf).to(device, dtype)
 
 

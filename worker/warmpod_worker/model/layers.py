@@ -97,14 +97,14 @@ class GatedMlp:
     def __call__(self, x: Tensor, step: Step) -> Tensor:
         gate, up = self._widen(x, step).chunk(2, dim=-1)
         if self._cutoff is not None:
-            # Keeps what would be the largest values if they were normally distributed.
+            # Gaussian top-k: keeps the values above a quantile of a fitted normal distribution.
             deviation, mean = torch.std_mean(gate, dim=-1, correction=0, keepdim=True)
             gate = (gate - (mean + deviation * self._cutoff)).relu()
         return self._narrow(self._activation(gate) * up, step)
 
 
 class Vocabulary:
-    """The way in from tokens, and the way out to logits."""
+    """The token embedding and the output head."""
 
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig) -> None:
         shape = (config.vocab_size, config.hidden_size)

@@ -1,4 +1,4 @@
-"""Llama and its close kin: SmolLM2, Qwen2 (which adds biases) and Qwen3 (which norms queries and keys)."""
+"""Llama and its variants: SmolLM2, Qwen2 (which adds biases) and Qwen3 (which norms queries and keys)."""
 
 from torch import Tensor
 
@@ -12,7 +12,9 @@ from warmpod_worker.model.step import Step
 class Llama:
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, layout: KVLayout) -> None:
         self._vocabulary = Vocabulary(checkpoint, config)
-        self._layers = [_Layer(checkpoint, config, config.layer(index), kv) for index, kv in enumerate(layout.layers)]
+        self._layers = [
+            _LlamaLayer(checkpoint, config, config.layer(index), kv) for index, kv in enumerate(layout.layers)
+        ]
 
     def __call__(self, tokens: Tensor, step: Step, wanted: Tensor) -> Tensor:
         """The logits of the `wanted` rows."""
@@ -22,7 +24,7 @@ class Llama:
         return self._vocabulary.logits(hidden[wanted])
 
 
-class _Layer:
+class _LlamaLayer:
     def __init__(self, checkpoint: Checkpoint, config: ModelConfig, layer: LayerConfig, kv: LayerKV) -> None:
         self._attention_norm = Norm(checkpoint, f"{kv.name}.input_layernorm", config.hidden_size, config)
         self._attention = Attention(checkpoint, config, layer, kv)

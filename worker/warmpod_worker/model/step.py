@@ -47,7 +47,7 @@ def _frequencies(rope: Rope, size: int) -> Tensor:
     if rope.rope_type == "linear":
         return frequencies / rope.factor
     if rope.rope_type == "llama3":
-        # Waves that turn often in the trained context are kept, slow ones are stretched, and the rest are blended.
+        # Llama 3's RoPE scaling: high frequencies are kept, low ones are scaled down, and the rest are blended.
         turns = frequencies * (rope.original_max_position_embeddings / (2 * math.pi))
         kept = ((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor)).clamp(0, 1)
         return torch.lerp(frequencies / rope.factor, frequencies, kept)

@@ -20,7 +20,7 @@ class LoadError(ValueError):
     """Weights or their configuration cannot be used. The message names the file and, where there is one, the tensor."""
 
 
-class _Entry(msgspec.Struct):
+class _TensorHeader(msgspec.Struct):
     dtype: str
     shape: tuple[_Size, ...]
     data_offsets: tuple[_Size, _Size]
@@ -83,9 +83,9 @@ class TensorFile:
     def error(self, name: str, fault: str) -> LoadError:
         return LoadError(f"in {self.label}, the tensor {name[:300]!r} {fault}")
 
-    def _entry(self, name: str, raw: msgspec.Raw) -> _Entry:
+    def _entry(self, name: str, raw: msgspec.Raw) -> _TensorHeader:
         try:
-            entry = msgspec.json.decode(raw, type=_Entry)
+            entry = msgspec.json.decode(raw, type=_TensorHeader)
         except ValueError as error:
             raise self.error(name, f"is not described properly: {error}") from None
         if entry.data_offsets[0] > entry.data_offsets[1]:

@@ -1,4 +1,4 @@
-"""`warmpod sidecar`. It only listens to the engine and reads its model list, and outlives any state of it."""
+"""`warmpod sidecar`. It only reads the engine's events and model list, and keeps running if the engine is down."""
 
 import asyncio
 import contextlib
@@ -13,15 +13,16 @@ from warmpod_indexer import keys
 from warmpod_indexer.fleet.calls import EngineCalls, EngineError
 from warmpod_indexer.fleet.reports import served_models
 from warmpod_indexer.index import Index
-from warmpod_indexer.streams.link import Fetches, set_models
 from warmpod_indexer.streams.metrics import StreamMetrics
-from warmpod_indexer.streams.sockets import Curve, Sockets
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.sockets import Curve
+from warmpod_indexer.streams.sockets.poller import Poller
+from warmpod_indexer.streams.sockets.subscription import FetchLimiter, set_models
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.runtime.http import json_response, listening
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_proto.runtime.security import read_secret
 from warmpod_worker.sidecar import state_dir
-from warmpod_worker.sidecar.rank import Rank
+from warmpod_worker.sidecar.rank import SidecarRank
 from warmpod_worker.sidecar.settings import SidecarSettings
 from warmpod_worker.sidecar.state_dir import CheckpointFile
 
@@ -44,7 +45,7 @@ async def serve(settings: SidecarSettings) -> AsyncIterator[None]:
     metrics = StreamMetrics(registry, lambda: streams)
     has_replay = settings.engine_replay is not None
     streams = [
-        Stream(index.add(pod, rank), metrics.tally, time.monotonic(), has_replay=has_replay)
+        Stream(index.add(pod, rank), metrics.counters, time.monotonic(), has_replay=has_replay)
         for rank in range(settings.ranks)
     ]
     files = []
@@ -55,13 +56,13 @@ async def serve(settings: SidecarSettings) -> AsyncIterator[None]:
             file.load()
 
     async with contextlib.AsyncExitStack() as stack:
-        sockets = Sockets(settings.max_event_bytes)  # Engines know no CURVE.
-        stack.push_async_callback(sockets.close)
-        fetches = Fetches(sockets)
-        ranks = [Rank(settings, stream, fetches, curve) for stream in streams]
+        poller = Poller(settings.max_event_bytes)  # Engines know no CURVE.
+        stack.push_async_callback(poller.close)
+        fetches = FetchLimiter(poller)
+        ranks = [SidecarRank(settings, stream, fetches, curve) for stream in streams]
         for rank in ranks:
             await stack.enter_async_context(rank.publisher)
-            stack.callback(rank.link.close)
+            stack.callback(rank.subscription.close)
             rank.start(metrics.refuse)
         if settings.http:
             await stack.enter_async_context(listening(_admin_app(ranks, registry), settings.http, "--http"))
@@ -77,10 +78,10 @@ async def serve(settings: SidecarSettings) -> AsyncIterator[None]:
         yield
 
 
-async def _keep_ticking(index: Index, ranks: list[Rank]) -> None:
+async def _keep_ticking(index: Index, ranks: list[SidecarRank]) -> None:
     while True:
         for rank in ranks:
-            rank.link.tick(_PROBE_SECONDS)
+            rank.subscription.tick(_PROBE_SECONDS)
         await asyncio.sleep(0 if index.tidy() else _TICK_SECONDS)
 
 
@@ -95,7 +96,7 @@ async def _keep_saving(files: list[CheckpointFile], interval: float, stopping: a
             await file.save()
 
 
-async def _follow_models(calls: EngineCalls, url: str, index: Index, pod: str, ranks: list[Rank]) -> None:
+async def _follow_models(calls: EngineCalls, url: str, index: Index, pod: str, ranks: list[SidecarRank]) -> None:
     while True:
         models = None
         try:
@@ -106,19 +107,19 @@ async def _follow_models(calls: EngineCalls, url: str, index: Index, pod: str, r
             if (models := served_models(reply.body)) is None:
                 log.warning("%s/v1/models answers %d with no model. Is --engine-api-key-file right?", url, reply.status)
         for rank in ranks:
-            rank.link.set_engine_up(models is not None)
+            rank.subscription.set_engine_up(models is not None)
         if models is not None:
-            set_models(index, pod, models, [rank.link for rank in ranks])
+            set_models(index, pod, models, [rank.subscription for rank in ranks])
         await asyncio.sleep(_MODELS_SECONDS if models else _FIRST_MODELS_SECONDS)
 
 
-def _admin_app(ranks: list[Rank], registry: CollectorRegistry) -> web.Application:
+def _admin_app(ranks: list[SidecarRank], registry: CollectorRegistry) -> web.Application:
     async def health(_: web.Request) -> web.Response:
         return json_response({"status": "ok"})
 
     async def readiness(_: web.Request) -> web.Response:
-        ready = all(rank.link.caught_up for rank in ranks)
-        states = [rank.link.stream.mirror.cache.state for rank in ranks]
+        ready = all(rank.subscription.caught_up for rank in ranks)
+        states = [rank.subscription.stream.mirror.cache.state for rank in ranks]
         return json_response({"ready": ready, "ranks": states}, 200 if ready else 503)
 
     async def metrics(_: web.Request) -> web.Response:

@@ -7,8 +7,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state.snapshot import Snapshot, SnapshotError
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.logs import ThrottledLog
 

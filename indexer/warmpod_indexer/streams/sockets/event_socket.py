@@ -9,8 +9,8 @@ from typing import Protocol
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from warmpod_indexer.streams.roster import Refusal
-from warmpod_indexer.streams.sockets import Reader, Sockets
+from warmpod_indexer.streams.sockets.poller import Poller, SocketReader
+from warmpod_indexer.streams.state.topics import IgnoreReason
 from warmpod_proto.kv.framing import Message
 from warmpod_proto.kv.stamps import snapshot_request
 from warmpod_proto.runtime.addresses import Endpoint
@@ -27,7 +27,7 @@ _LEFTOVERS_PER_PEER = 256
 _monitor_numbers = itertools.count()
 
 
-class Listener(Protocol):
+class EventListener(Protocol):
     """A connection is a number that tells apart the peers of a bound socket."""
 
     def on_message(self, message: Message, connection: int) -> None: ...
@@ -35,17 +35,17 @@ class Listener(Protocol):
     def on_disconnect(self, connection: int) -> None: ...
 
 
-class Inlet:
+class EventSocket:
     def __init__(
         self,
-        sockets: Sockets,
+        poller: Poller,
         endpoint: Endpoint,
-        listener: Listener,
-        refuse: Callable[[Refusal], None],
+        listener: EventListener,
+        refuse: Callable[[IgnoreReason], None],
         *,
         binds: bool,
     ) -> None:
-        self._loop = sockets.loop
+        self._loop = poller.loop
         self._endpoint = endpoint
         self._listener = listener
         self._refuse = refuse
@@ -57,8 +57,8 @@ class Inlet:
         self._redial: asyncio.TimerHandle | None = None
         with contextlib.ExitStack() as undo:
             # An XSUB can also send, which is how a sidecar that only connects is asked for a snapshot.
-            self._socket = undo.enter_context(sockets.open(zmq.XSUB, endpoint.address.host, binds))
-            self._monitor = undo.enter_context(sockets.context.socket(zmq.PAIR))
+            self._socket = undo.enter_context(poller.open(zmq.XSUB, endpoint.address.host, binds))
+            self._monitor = undo.enter_context(poller.context.socket(zmq.PAIR))
             self._monitor.linger = self._monitor.rcvhwm = 0  # A full monitor would block ZMQ's I/O thread.
             address = f"inproc://monitor-{next(_monitor_numbers)}"
             arrival = zmq.EVENT_ACCEPTED if binds else zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -69,8 +69,8 @@ class Inlet:
             self._attach()
             undo.pop_all()
         self._receive = self._socket.recv
-        self._messages = Reader(sockets, self._socket, self._read_message)
-        self._changes = Reader(sockets, self._monitor, self._read_change)
+        self._messages = SocketReader(poller, self._socket, self._read_message)
+        self._changes = SocketReader(poller, self._monitor, self._read_change)
 
     def close(self) -> None:
         if self._redial:
@@ -113,8 +113,8 @@ class Inlet:
         if payload is seq or payload.more or len(seq) != 8:
             while payload.more:
                 payload = receive(_NOBLOCK, False)
-            self._refuse(Refusal.FRAMING)
-            log.warning("Ignored a message on %s: %s", self._endpoint, Refusal.FRAMING.value)
+            self._refuse(IgnoreReason.FRAMING)
+            log.warning("Ignored a message on %s: %s", self._endpoint, IgnoreReason.FRAMING.value)
             return
         connection = topic.get(_SRCFD)
         if self._closed_connections and self._is_leftover(connection):

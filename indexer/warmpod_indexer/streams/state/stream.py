@@ -3,11 +3,11 @@
 from warmpod_indexer.index import PodCache
 from warmpod_indexer.prompt import Prompt, TokenIds
 from warmpod_indexer.scores import PodState
-from warmpod_indexer.streams.engine_follower import EngineFollower
-from warmpod_indexer.streams.healing import RoutedPrompts
-from warmpod_indexer.streams.mirror import Fetch, Incident, Mirror, Tally
-from warmpod_indexer.streams.sidecar_follower import SidecarFollower
-from warmpod_indexer.streams.snapshot import Snapshot
+from warmpod_indexer.streams.state.engine_follower import EngineFollower
+from warmpod_indexer.streams.state.mirror import Fetch, Incident, Mirror, StreamCounters
+from warmpod_indexer.streams.state.routed_prompts import RoutedPrompts
+from warmpod_indexer.streams.state.sidecar_follower import SidecarFollower
+from warmpod_indexer.streams.state.snapshot import Snapshot
 from warmpod_proto.kv.framing import Message, parse_topic
 from warmpod_proto.kv.stamps import Stamp, read_stamp
 
@@ -16,9 +16,15 @@ class Stream:
     """After each call, `fetch` is the one request whose replies are awaited. Any earlier one is to be abandoned."""
 
     def __init__(
-        self, cache: PodCache, tally: Tally, now: float, *, has_replay: bool, routed: RoutedPrompts | None = None
+        self,
+        cache: PodCache,
+        counters: StreamCounters,
+        now: float,
+        *,
+        has_replay: bool,
+        routed: RoutedPrompts | None = None,
     ) -> None:
-        self.mirror = Mirror(cache, tally)
+        self.mirror = Mirror(cache, counters)
         self.topic = b""
         self._has_replay = has_replay
         self._routed = routed
@@ -75,14 +81,14 @@ class Stream:
     def suspect(self, now: float, started_at: float | None = None) -> None:
         """The pod failed a health check, or its process is one that started at `started_at`, on its own clock."""
         mirror = self.mirror
-        # Word of a quick restart can come after the new life's batches. Clocks alone do not show that it has.
+        # The new process's batches can arrive before its start time is polled. Then there is nothing to drop.
         already_seen = started_at is not None and mirror.interrupted and mirror.first_timestamp >= started_at
         mirror.interrupted = started_at is None
         if not already_seen:
             self._follower.suspect(now)
 
     def start_over(self, now: float) -> None:
-        """The cache has let go of blocks that the engine may still hold."""
+        """The cache has dropped blocks that the engine may still hold."""
         if isinstance(self._follower, EngineFollower):
             self._follow_engine_afresh(now)
         else:
@@ -90,7 +96,7 @@ class Stream:
             self._follower.suspect(now)
 
     def restore(self, checkpoint: Snapshot, now: float) -> bool:
-        """Loads the blocks, hidden until they are proven, unless that is hopeless or the stream knows better."""
+        """Loads a checkpoint, hidden until the stream confirms it. False if nothing could, or the mirror has more."""
         mirror = self.mirror
         if checkpoint.last is None or isinstance(self._follower, SidecarFollower):
             return False
@@ -110,7 +116,7 @@ class Stream:
         return self.mirror.snapshot() if self.worth_saving else None
 
     def take_over(self, topic: bytes, blocks: Snapshot | None, now: float) -> None:
-        """Goes on where the same publisher stood, under the name by which it was first known."""
+        """Continues the stream of a publisher that was known only from its topic, and is now discovered."""
         if blocks is not None:
             self._read_topic(topic)
             self.mirror.load(blocks)
@@ -123,7 +129,7 @@ class Stream:
             self._routed.add(self, prompt, now)
 
     def note_outcome(self, predicted: int, reported: int) -> None:
-        """Only a hit that was promised and missed counts: requests at the same time make unforeseen hits."""
+        """Only a hit below the prediction is a miss. Concurrent requests can make a larger one."""
         if predicted:
             self.mirror.note_prediction(missed=reported < predicted)
 

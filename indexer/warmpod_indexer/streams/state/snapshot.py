@@ -19,8 +19,8 @@ class SnapshotError(ValueError):
     """The bytes are not a snapshot that this version can use."""
 
 
-class Mark(NamedTuple):
-    """Enough of a batch to know it again, without its tokens."""
+class BatchId(NamedTuple):
+    """Identifies a batch, without keeping its tokens."""
 
     seq: int
     digest: int
@@ -30,7 +30,7 @@ class Mark(NamedTuple):
     def of(cls, message: Message) -> Self:
         return cls(message.seq, xxhash.xxh3_64_intdigest(message.payload), timestamp_of(message.payload))
 
-    def same_batch(self, other: "Mark") -> bool:
+    def same_batch(self, other: "BatchId") -> bool:
         return self.seq == other.seq and self.digest == other.digest
 
 
@@ -41,7 +41,7 @@ def timestamp_of(batch: bytes) -> float:
 
 
 class Snapshot(msgspec.Struct, frozen=True):
-    last: Mark | None
+    last: BatchId | None
     """The last batch applied, or None before the first."""
     epoch: int | None
     """The sidecar's, if the blocks came through one."""

@@ -5,12 +5,12 @@ while they stand at the same place, and hidden otherwise. A gap within an epoch 
 takes a snapshot.
 """
 
-from warmpod_indexer.streams.backlog import Backlog
-from warmpod_indexer.streams.engine_follower import PATIENCE_SECONDS
-from warmpod_indexer.streams.mirror import Fetch, Incident, Mirror
-from warmpod_indexer.streams.snapshot import Snapshot, SnapshotError
+from warmpod_indexer.streams.state.backlog import Backlog
+from warmpod_indexer.streams.state.engine_follower import HIDE_SECONDS
+from warmpod_indexer.streams.state.mirror import Fetch, Incident, Mirror
+from warmpod_indexer.streams.state.snapshot import Snapshot, SnapshotError
 from warmpod_proto.kv.framing import Message
-from warmpod_proto.kv.stamps import SNAPSHOT_START, Kind, Stamp, Trust, read_snapshot_part
+from warmpod_proto.kv.stamps import SNAPSHOT_START, SidecarState, Stamp, StampKind, read_snapshot_part
 from warmpod_proto.runtime.logs import ThrottledLog
 
 log = ThrottledLog(__name__)
@@ -31,7 +31,7 @@ class SidecarFollower:
         self._doubted = True
         self._heard_at = self._ended_at = now
         self._failures = 0
-        self._improvising = False
+        self._without_snapshot = False
         """No snapshot could be had, so batches are applied to an empty mirror meanwhile."""
         self._assembled = bytearray()
         self._assembling = -1
@@ -47,9 +47,9 @@ class SidecarFollower:
             self._enter_epoch(stamp)
         if newest is None or stamp > newest:
             self._newest, self._doubted, self._heard_at = stamp, False, now
-        if stamp.kind == Kind.BATCH:
+        if stamp.kind == StampKind.BATCH:
             self._take_batch(message, stamp)
-        elif stamp.kind == Kind.SNAPSHOT and self._needs_blocks():
+        elif stamp.kind == StampKind.SNAPSHOT and self._needs_blocks():
             self._take_part(message, stamp)
         self._advance(now)
 
@@ -64,7 +64,7 @@ class SidecarFollower:
 
     def tick(self, now: float, probe_interval: float) -> None:
         silence = now - self._heard_at
-        if silence > PATIENCE_SECONDS:
+        if silence > HIDE_SECONDS:
             self._mirror.drop()
             self._mirror.show(hidden=False)
         elif silence > SILENCE_SECONDS:
@@ -84,8 +84,8 @@ class SidecarFollower:
             self._mirror.count(Incident.RESTART)
         self._mirror.show(hidden=True)
         self._mirror.drop()
-        self._improvising = False
-        if stamp.next_seq == (1 if stamp.kind == Kind.BATCH else 0):  # Nothing has been missed.
+        self._without_snapshot = False
+        if stamp.next_seq == (1 if stamp.kind == StampKind.BATCH else 0):  # Nothing has been missed.
             self._mirror.start(exact=True, epoch=stamp.epoch)
 
     def _take_batch(self, message: Message, stamp: Stamp) -> None:
@@ -117,14 +117,14 @@ class SidecarFollower:
                 log.warning("The snapshot of %s is not used: %s", self._mirror, error)
                 return
             self._mirror.count(Incident.SNAPSHOT)
-            self._improvising, self._failures, self.fetch = False, 0, None
+            self._without_snapshot, self._failures, self.fetch = False, 0, None
 
     def _behind(self) -> bool:
         newest = self._newest
         return newest is None or self._mirror.epoch != newest.epoch or self._mirror.next_seq < newest.next_seq
 
     def _needs_blocks(self) -> bool:
-        return self._improvising or self._behind()
+        return self._without_snapshot or self._behind()
 
     def _advance(self, now: float) -> None:
         mirror, newest = self._mirror, self._newest
@@ -133,17 +133,17 @@ class SidecarFollower:
         while mirror.epoch == newest.epoch and (message := self._backlog.pop(mirror.next_seq)):
             mirror.apply(message)
         if self._failures >= _TRIES and self._behind():
-            self._improvise(newest)
+            self._go_on_without_snapshot(newest)
         if not self._needs_blocks():
             self._backlog.take_all()
             self._failures, self.fetch = 0, None
-        elif self.fetch is None and newest.trust != Trust.RECOVERING and not self._doubted:
+        elif self.fetch is None and newest.trust != SidecarState.RECOVERING and not self._doubted:
             self._ask(newest, now)
-        unproven = self._doubted or newest.trust == Trust.RECOVERING
-        mirror.source_exact = newest.trust == Trust.EXACT
+        unproven = self._doubted or newest.trust == SidecarState.RECOVERING
+        mirror.source_exact = newest.trust == SidecarState.EXACT
         mirror.show(hidden=unproven or self._behind())
 
-    def _improvise(self, newest: Stamp) -> None:
+    def _go_on_without_snapshot(self, newest: Stamp) -> None:
         """Goes on from the unbroken run of waiting batches that ends with the newest, if there is one."""
         run: list[Message] = []
         while message := self._backlog.pop(newest.next_seq - 1 - len(run)):
@@ -154,7 +154,7 @@ class SidecarFollower:
             self._mirror.start(exact=False, epoch=newest.epoch)
         for message in reversed(run):
             self._mirror.apply(message)
-        self._improvising = True
+        self._without_snapshot = True
 
     def _ask(self, newest: Stamp, now: float) -> None:
         if self._failures >= _TRIES and now - self._ended_at < _RETRY_SECONDS:

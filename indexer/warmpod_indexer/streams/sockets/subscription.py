@@ -8,11 +8,11 @@ import zmq
 
 from warmpod_indexer.index import Index
 from warmpod_indexer.pods import ServedModels
-from warmpod_indexer.streams.inlet import Inlet
-from warmpod_indexer.streams.mirror import Fetch
-from warmpod_indexer.streams.roster import Refusal
-from warmpod_indexer.streams.sockets import Reader, Sockets
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.sockets.event_socket import EventSocket
+from warmpod_indexer.streams.sockets.poller import Poller, SocketReader
+from warmpod_indexer.streams.state.mirror import Fetch
+from warmpod_indexer.streams.state.stream import Stream
+from warmpod_indexer.streams.state.topics import IgnoreReason
 from warmpod_proto.kv import framing
 from warmpod_proto.kv.framing import FramingError, Message
 from warmpod_proto.runtime.addresses import Endpoint
@@ -26,41 +26,41 @@ _CONNECT_SECONDS = 10.0
 """How long after an engine is up its event socket may take. Loading a model can take any time before that."""
 
 
-class Fetches:
+class FetchLimiter:
     """Bounds the fetches under way, and with them sockets and memory."""
 
-    def __init__(self, sockets: Sockets) -> None:
-        self.sockets = sockets
-        self._running: set[Link] = set()
-        self._waiting: dict[Link, None] = {}
+    def __init__(self, poller: Poller) -> None:
+        self.poller = poller
+        self._running: set[Subscription] = set()
+        self._waiting: dict[Subscription, None] = {}
 
-    def enter(self, link: "Link") -> None:
+    def enter(self, subscription: "Subscription") -> None:
         if len(self._running) < _FETCHES_AT_ONCE:
-            self._running.add(link)
-            link.begin_fetch()
+            self._running.add(subscription)
+            subscription.begin_fetch()
         else:
-            self._waiting[link] = None
+            self._waiting[subscription] = None
 
-    def leave(self, link: "Link") -> None:
-        self._waiting.pop(link, None)
-        self._running.discard(link)
+    def leave(self, subscription: "Subscription") -> None:
+        self._waiting.pop(subscription, None)
+        self._running.discard(subscription)
         if self._waiting and len(self._running) < _FETCHES_AT_ONCE:
             following = next(iter(self._waiting))
             del self._waiting[following]
             self.enter(following)
 
 
-class Link:
+class Subscription:
     def __init__(
         self,
         stream: Stream,
-        fetches: Fetches,
+        fetches: FetchLimiter,
         replay: Endpoint | None,
         on_change: Callable[[], None] | None = None,
     ) -> None:
-        """`on_change` follows whatever the stream did."""
+        """`on_change` is called after every call of the stream."""
         self.stream = stream
-        self.inlet: Inlet | None = None
+        self.event_socket: EventSocket | None = None
         self.connection: int | None = None
         self._dialled: Endpoint | None = None
         self._connected = self._closed = self._engine_up = False
@@ -69,7 +69,7 @@ class Link:
         self._replay = replay
         self._on_change = on_change
         self._fetch: Fetch | None = None
-        self._replies: Reader | None = None
+        self._replies: SocketReader | None = None
         self._timer: asyncio.TimerHandle | None = None
 
     @property
@@ -80,8 +80,8 @@ class Link:
     def _reachable(self) -> bool:
         return self._connected or not self._dialled
 
-    def dial(self, events: Endpoint, refuse: Callable[[Refusal], None]) -> None:
-        self.inlet, self._dialled = Inlet(self._fetches.sockets, events, self, refuse, binds=False), events
+    def dial(self, events: Endpoint, refuse: Callable[[IgnoreReason], None]) -> None:
+        self.event_socket, self._dialled = EventSocket(self._fetches.poller, events, self, refuse, binds=False), events
 
     def set_engine_up(self, up: bool) -> None:
         """Whether the engine answers over HTTP. Each time that it comes up, a wrong event port is reported once."""
@@ -92,8 +92,8 @@ class Link:
     def close(self) -> None:
         self._closed = True
         self._end_fetch()
-        if self.inlet and self._dialled:
-            self.inlet.close()
+        if self.event_socket and self._dialled:
+            self.event_socket.close()
 
     def tick(self, probe_interval: float) -> None:
         if not self._closed:
@@ -130,7 +130,7 @@ class Link:
         self.follow_up()
 
     def follow_up(self) -> None:
-        """Due after every call of the stream."""
+        """Starts or ends the fetch that the stream asks for. Call it after every call of the stream."""
         if self.stream.fetch is not self._fetch:
             self._end_fetch()
             self._fetch = self.stream.fetch
@@ -151,8 +151,8 @@ class Link:
         assert self._fetch is not None
         self._watch(self._fetch)
         if self._fetch.start is None:
-            if self.inlet:
-                self.inlet.ask_for_snapshot(self.stream.topic)
+            if self.event_socket:
+                self.event_socket.ask_for_snapshot(self.stream.topic)
             return
         try:
             self._ask_replay(self._fetch, self._fetch.start)
@@ -162,9 +162,9 @@ class Link:
     def _ask_replay(self, fetch: Fetch, start: int) -> None:
         # A socket of its own keeps late replies to an earlier request out.
         assert self._replay is not None
-        sockets = self._fetches.sockets
-        socket = sockets.open(zmq.DEALER, self._replay.address.host, binds=False)
-        self._replies = Reader(sockets, socket, lambda: self._read_reply(fetch, socket))
+        poller = self._fetches.poller
+        socket = poller.open(zmq.DEALER, self._replay.address.host, binds=False)
+        self._replies = SocketReader(poller, socket, lambda: self._read_reply(fetch, socket))
         socket.connect(str(self._replay))
         socket.send_multipart(framing.replay_request(start), zmq.NOBLOCK)
 
@@ -185,7 +185,7 @@ class Link:
 
     def _watch(self, fetch: Fetch, silent_checks: int = 0) -> None:
         """Counts checks, not seconds, so that a pause of this process does not pass for the engine's silence."""
-        loop = self._fetches.sockets.loop
+        loop = self._fetches.poller.loop
         self._timer = loop.call_later(_CHECK_SECONDS, self._check, fetch, fetch.progress, silent_checks)
 
     def _check(self, fetch: Fetch, progress: int, silent_checks: int) -> None:
@@ -193,19 +193,19 @@ class Link:
         if silent_checks < _SILENT_CHECKS:
             self._watch(fetch, silent_checks)
             return
-        if fetch.start is not None and self._reachable:  # A pod that is down altogether is not news.
+        if fetch.start is not None and self._reachable:  # A pod that is down was logged already.
             log.warning("%s gets no answer from its replay socket, %s", self.stream, self._replay)
         self.stream.on_end(time.monotonic(), complete=False)
         self.follow_up()
 
 
-def set_models(index: Index, pod: str, models: ServedModels, links: Iterable[Link]) -> None:
-    """A new base model costs a cache its blocks. Those that the new engine has announced are fetched again."""
-    holding = [link for link in links if link.stream.mirror.cache.blocks]
+def set_models(index: Index, pod: str, models: ServedModels, subscriptions: Iterable[Subscription]) -> None:
+    """A cache drops its blocks when its base model changes, so the new engine's blocks are fetched again."""
+    holding = [subscription for subscription in subscriptions if subscription.stream.mirror.cache.blocks]
     index.set_models(pod, models)
     for cache in index.caches(pod):
-        cache.model = None  # The engine knows better than its topic.
-    for link in holding:
-        if not link.stream.mirror.cache.blocks:
-            link.stream.start_over(time.monotonic())
-            link.follow_up()
+        cache.model = None  # The pod's /v1/models overrides the model in its topic.
+    for subscription in holding:
+        if not subscription.stream.mirror.cache.blocks:
+            subscription.stream.start_over(time.monotonic())
+            subscription.follow_up()

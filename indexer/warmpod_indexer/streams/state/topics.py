@@ -1,4 +1,4 @@
-"""Which pod a topic speaks of. No I/O."""
+"""Maps event topics to pods. No I/O."""
 
 import ipaddress
 import math
@@ -13,7 +13,7 @@ _DEPARTED_NAMES = 16_384
 _LONGEST_TOPIC = 1024
 
 
-class Refusal(Enum):
+class IgnoreReason(Enum):
     """Why a message is left out."""
 
     FRAMING = "expected three frames: a topic, an 8-byte sequence number and a batch"
@@ -24,7 +24,7 @@ class Refusal(Enum):
     PUBLISHER_LIMIT = "--max-publishers is reached"
 
 
-class Roster:
+class TopicDirectory:
     """The configured and discovered pods, and those that have just left."""
 
     def __init__(self) -> None:
@@ -52,27 +52,27 @@ class Roster:
             self._by_host.pop(host, None)
 
     def names_of(self, spec: PodSpec) -> set[str]:
-        """What `pod_of` calls this pod while it is not on the roster."""
+        """What `pod_of` calls this pod while it is not in the directory."""
         host = _canonical(spec.address.host)
         alone = len(self._by_host.get(host, ())) <= 1
         return {spec.id, str(Address(host, spec.address.port)), *([host] if alone else [])}
 
-    def pod_of(self, topic: bytes, now: float) -> str | Refusal:
+    def pod_of(self, topic: bytes, now: float) -> str | IgnoreReason:
         """A topic names its pod by `HOST:PORT` or, as llm-d's chart has it, by its IP alone."""
         named = parse_topic(topic) if len(topic) <= _LONGEST_TOPIC else None
         if named is None:
-            return Refusal.TOPIC
+            return IgnoreReason.TOPIC
         host, port = _split(named[0])
         pods = [pod for its_port, pod in self._by_host.get(host, {}).items() if port in (None, its_port)]
         if len(pods) > 1:
-            return Refusal.AMBIGUOUS_TOPIC
+            return IgnoreReason.AMBIGUOUS_TOPIC
         if pods:
-            return Refusal.DIALLED if self.specs[pods[0]].events else pods[0]
+            return IgnoreReason.DIALLED if self.specs[pods[0]].events else pods[0]
         name = host if port is None else str(Address(host, port))
         if now - self._departed.pop(name, -math.inf) < _DEPARTED_SECONDS:
-            # A pod that is shutting down still publishes. It stays gone for as long as it does.
+            # A pod that is shutting down still publishes. Its events must not bring it back.
             self._departed[name] = now
-            return Refusal.DEPARTED
+            return IgnoreReason.DEPARTED
         return name
 
 

@@ -19,14 +19,14 @@ def has_gaps(keys: bytes) -> bool:
     return _ZERO in keys and 0 in words(keys)
 
 
-class Placement:
+class KeyResolver:
     def __init__(
-        self, layout: Layout, shelves: Sequence[kernel.Shelf], root: Callable[[str | None], int], exact: bool
+        self, layout: Layout, tables: Sequence[kernel.BlockTable], root: Callable[[str | None], int], exact: bool
     ) -> None:
         self.guessed = False
-        """Whether a block was placed where it most likely is, for want of proof."""
+        """Whether a block was placed at its most likely position, which no known hash confirms."""
         self._layout = layout
-        self._shelves = shelves
+        self._tables = tables
         self._root = root
         self._exact = exact
         self._chains: list[bytes] = []
@@ -81,13 +81,13 @@ class Placement:
             return None
         if store.parent is None:
             parent = self._root(store.adapter)
-        elif not (parent := kernel.key_of(self._shelves, store.parent) or self._in_batch().get(store.parent, 0)):
+        elif not (parent := kernel.key_of(self._tables, store.parent) or self._in_batch().get(store.parent, 0)):
             return None
         self._chains.append(block_keys(parent, store.tokens, store.labels, self._layout.unit, store.lookahead))
         return self._chains[-1]
 
     def _from_hashes(self, hashes: bytes) -> bytes:
-        keys = kernel.keys_of(self._shelves, hashes)
+        keys = kernel.keys_of(self._tables, hashes)
         if not has_gaps(keys):
             return keys
         in_batch = self._in_batch()

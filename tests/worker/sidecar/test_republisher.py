@@ -1,4 +1,4 @@
-"""Recordings of real vLLM through the sidecar's relay, to an indexer that keeps restarting."""
+"""Recordings of real vLLM through the sidecar's republisher, to an indexer that keeps restarting."""
 
 import msgspec
 import pytest
@@ -6,11 +6,11 @@ import pytest
 from tests.support import recordings
 from tests.support.recordings import Batch
 from warmpod_indexer.index import Index
-from warmpod_indexer.streams.mirror import Tally
-from warmpod_indexer.streams.stream import Stream
+from warmpod_indexer.streams.state.mirror import StreamCounters
+from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.kv.framing import Message, make_topic
 from warmpod_proto.kv.stamps import Stamp, read_stamp, stamped
-from warmpod_worker.sidecar.relay import Relay
+from warmpod_worker.sidecar.republisher import Republisher
 
 
 class Wire:
@@ -20,7 +20,7 @@ class Wire:
 
     def restart_indexer(self):
         self.index = Index()
-        self.stream = Stream(self.index.add("pod:1"), Tally(), 0, has_replay=False)
+        self.stream = Stream(self.index.add("pod:1"), StreamCounters(), 0, has_replay=False)
 
     def publish(self, seq, payload):
         self.stream.receive(Message(self.topic, seq, payload), 0)
@@ -35,18 +35,18 @@ def test_every_prediction_is_exact_from_a_snapshot():
     for name in recordings.PREDICTABLE:
         meta, steps = recordings.read(name)
         wire = Wire(make_topic("pod:1", meta["model"]))
-        mirror = Stream(Index().add("pod:1"), Tally(), 0, has_replay=False)
-        relay = Relay(mirror.mirror, wire)
+        mirror = Stream(Index().add("pod:1"), StreamCounters(), 0, has_replay=False)
+        republisher = Republisher(mirror.mirror, wire)
         for now, step in enumerate(steps):
             if isinstance(step, Batch):
                 mirror.receive(Message(wire.topic, *step), now)
                 if step.seq % 7 == 3:
                     wire.restart_indexer()
-                    relay.greet()
-                    relay.speak(now)
+                    republisher.note_subscriber()
+                    republisher.send_due(now)
                 if wire.stream.fetch:
-                    relay.want_snapshot()
-                    relay.speak(now)
+                    republisher.want_snapshot()
+                    republisher.send_due(now)
             else:
                 assert sum(score.cached_tokens for score in wire.index.score(step.prompt)) == step.cached_tokens, name
 

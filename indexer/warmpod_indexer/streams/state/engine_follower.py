@@ -6,26 +6,26 @@ Sequence numbers alone prove nothing, since a restarted engine counts from 0 aga
 - After a gap or a doubt, the blocks are hidden and replay is asked for everything from the last applied batch on.
   They are kept only if that very batch comes back first.
 - What cannot be proven or filled is dropped. Any unbroken run of batches up to the newest is a true lower bound.
-- A quiet engine is asked the same question now and then, which finds a lost last batch and a silent restart.
+- A quiet engine is asked for the same replay now and then, which finds a lost last batch and a silent restart.
 """
 
 import math
 from enum import Enum, auto
 
-from warmpod_indexer.streams.backlog import Backlog
-from warmpod_indexer.streams.mirror import Fetch, Incident, Mirror
-from warmpod_indexer.streams.snapshot import Mark, timestamp_of
+from warmpod_indexer.streams.state.backlog import Backlog
+from warmpod_indexer.streams.state.mirror import Fetch, Incident, Mirror
+from warmpod_indexer.streams.state.snapshot import BatchId, timestamp_of
 from warmpod_proto.kv.framing import Message
 
-PATIENCE_SECONDS = 30.0
+HIDE_SECONDS = 30.0
 """How long hidden blocks wait for an engine that says nothing at all, and so may only be paused."""
 _QUIET_SECONDS = 1.0
 _TRIES = 2
-_REST_SECONDS, _LONGEST_REST_SECONDS = 5.0, 600.0
+_BACKOFF_SECONDS, _LONGEST_BACKOFF_SECONDS = 5.0, 600.0
 _STRAGGLER_SECONDS = 5.0
 
 
-class _Goal(Enum):
+class _FetchPurpose(Enum):
     CATCH_UP = auto()
     """The blocks are hidden, and live batches wait."""
     PROBE = auto()
@@ -39,7 +39,7 @@ class EngineFollower:
         self.fetch: Fetch | None = None
         self._mirror = mirror
         self._has_replay = has_replay
-        self._goal: _Goal | None = None
+        self._purpose: _FetchPurpose | None = None
         self._backlog = Backlog()
         self._replies = 0
         self._progressed = False
@@ -52,26 +52,26 @@ class EngineFollower:
         """Whether replay has ever returned a batch."""
         self._log_searched = -1
         """The mirror's generation when replay was last found to reach no further back."""
-        self._rebuild_at, self._rebuild_pause = now, _REST_SECONDS
-        self._hidden_at = self._asked_at = self._heard_at = self._resting_until = now
-        self._newest: Mark | None = None
-        """Of the batches that were dropped or held. It still tells stragglers from news while the mirror is empty."""
+        self._rebuild_at, self._rebuild_pause = now, _BACKOFF_SECONDS
+        self._hidden_at = self._asked_at = self._heard_at = self._backoff_until = now
+        self._newest: BatchId | None = None
+        """The newest batch that was dropped or held. While the mirror is empty, it tells late batches from new ones."""
         self._dropped_at = now
         if has_replay:
             self.suspect(now)
 
     def receive(self, message: Message, now: float) -> None:
         self._heard_at, self._heard_live = now, True
-        if self._goal is _Goal.PROBE:
-            self._goal = self.fetch = None
-        elif self._goal is _Goal.CATCH_UP and message.seq == 0 and self._mirror.last is None:
+        if self._purpose is _FetchPurpose.PROBE:
+            self._purpose = self.fetch = None
+        elif self._purpose is _FetchPurpose.CATCH_UP and message.seq == 0 and self._mirror.last is None:
             self._hold(message)
-            if not self._is_straggler(Mark.of(message), now):  # The very first batch leaves nothing to catch up on.
+            if not self._is_straggler(BatchId.of(message), now):  # The very first batch leaves nothing to catch up on.
                 self._settle(now, may_fetch=True)
             return
-        if self._goal is not None:
+        if self._purpose is not None:
             self._hold(message)
-        if self._goal is not _Goal.CATCH_UP:
+        if self._purpose is not _FetchPurpose.CATCH_UP:
             self._take(message, now, self._has_replay)
 
     def suspect(self, now: float) -> None:
@@ -85,7 +85,7 @@ class EngineFollower:
 
     def connected(self, now: float) -> None:
         """An engine that has just come up may have published before it was heard."""
-        self._resting_until, self._asked_at = now, -math.inf
+        self._backoff_until, self._asked_at = now, -math.inf
 
     def disconnected(self, now: float) -> None:
         self.suspect(now)
@@ -93,25 +93,25 @@ class EngineFollower:
         self._newest, self._heard_live = None, False
 
     def tick(self, now: float, probe_interval: float) -> None:
-        if not self._has_replay or self._goal is not None or now < self._resting_until:
+        if not self._has_replay or self._purpose is not None or now < self._backoff_until:
             return
         if now - self._asked_at < probe_interval:
             return
         mirror = self._mirror
         if not mirror.exact and now >= self._rebuild_at and self._log_searched != mirror.generation:
-            self._ask(_Goal.REBUILD, now)
+            self._ask(_FetchPurpose.REBUILD, now)
         elif now - self._heard_at >= _QUIET_SECONDS:
-            self._ask(_Goal.PROBE, now)
+            self._ask(_FetchPurpose.PROBE, now)
 
     def on_reply(self, message: Message, now: float) -> None:
         mirror = self._mirror
         self._replies, self._log_works = self._replies + 1, True
-        if self._goal is _Goal.REBUILD and not self._start_rebuild(message, now):
+        if self._purpose is _FetchPurpose.REBUILD and not self._start_rebuild(message, now):
             return
         last = mirror.last
         if last is None:
             mirror.start(exact=message.seq == 0)
-        elif self._replies == 1 and last.same_batch(Mark.of(message)):
+        elif self._replies == 1 and last.same_batch(BatchId.of(message)):
             self._doubted = False
             return
         elif self._replies == 1 and (self._doubted or message.seq != last.seq + 1):
@@ -136,17 +136,17 @@ class EngineFollower:
             if not self._replies:  # The engine has published nothing yet, unless its log keeps nothing.
                 mirror.start(exact=self._log_works or not self._heard_live)
             elif self._from_start:
-                self._log_searched, self._rebuild_at, self._rebuild_pause = mirror.generation, now, _REST_SECONDS
+                self._log_searched, self._rebuild_at, self._rebuild_pause = mirror.generation, now, _BACKOFF_SECONDS
             self._doubted = False
             self._settle(now, may_fetch=self._failures < _TRIES)
-        elif self._goal is not _Goal.CATCH_UP and not self._replies:
-            self._rest()
-            self._resting_until = now + _REST_SECONDS
+        elif self._purpose is not _FetchPurpose.CATCH_UP and not self._replies:
+            self._end_fetch()
+            self._backoff_until = now + _BACKOFF_SECONDS
         elif self._failures < _TRIES or self._may_be_paused(now):
             self._catch_up(now)
         else:
             self._drop(now)
-            self._resting_until = now + _REST_SECONDS
+            self._backoff_until = now + _BACKOFF_SECONDS
             self._settle(now, may_fetch=False)
 
     def _take(self, message: Message, now: float, may_fetch: bool) -> None:
@@ -155,17 +155,17 @@ class EngineFollower:
         if last is not None and message.seq == last.seq + 1:
             mirror.apply(message)
             return
-        mark = Mark.of(message)
+        batch_id = BatchId.of(message)
         if last is None:
-            if self._is_straggler(mark, now):
+            if self._is_straggler(batch_id, now):
                 mirror.count(Incident.DUPLICATE)
                 return
         elif message.seq > last.seq:
             mirror.count(Incident.GAP)
-            if mark.timestamp < last.timestamp:  # From before a restart, or the engine's clock was set back.
+            if batch_id.timestamp < last.timestamp:  # From before a restart, or the engine's clock was set back.
                 self.suspect(now)
                 return
-        elif _is_restart(mark, last):
+        elif _is_restart(batch_id, last):
             mirror.count(Incident.RESTART)
             self._drop(now)
         else:
@@ -176,13 +176,13 @@ class EngineFollower:
             self._catch_up(now)
             return
         if self._has_replay and message.seq > 0:
-            self._resting_until = now + _REST_SECONDS
+            self._backoff_until = now + _BACKOFF_SECONDS
         self._drop(now)
         mirror.start(exact=message.seq == 0)
         mirror.apply(message)
 
     def _hold(self, message: Message) -> None:
-        self._note(Mark.of(message))
+        self._note(BatchId.of(message))
         if self._backlog.add(message):
             self._mirror.count(Incident.OVERFLOW)
 
@@ -192,26 +192,26 @@ class EngineFollower:
         self._dropped_at = now
         self._mirror.drop()
 
-    def _note(self, mark: Mark) -> None:
-        if self._newest is None or not mark.timestamp < self._newest.timestamp:
-            self._newest = mark
+    def _note(self, batch_id: BatchId) -> None:
+        if self._newest is None or not batch_id.timestamp < self._newest.timestamp:
+            self._newest = batch_id
 
-    def _is_straggler(self, mark: Mark, now: float) -> bool:
-        """An older batch with a higher number is from before a restart or, if such keep coming, a clock set back."""
+    def _is_straggler(self, batch_id: BatchId, now: float) -> bool:
+        """An older batch with a higher number predates a restart. If such keep coming, the clock was set back."""
         newest = self._newest
-        if newest is None or not mark.timestamp < newest.timestamp:
+        if newest is None or not batch_id.timestamp < newest.timestamp:
             return False
-        return mark.seq <= newest.seq or now - self._dropped_at < _STRAGGLER_SECONDS
+        return batch_id.seq <= newest.seq or now - self._dropped_at < _STRAGGLER_SECONDS
 
-    def _ask(self, goal: _Goal, now: float) -> None:
+    def _ask(self, purpose: _FetchPurpose, now: float) -> None:
         last = self._mirror.last
-        self.fetch = Fetch(0 if last is None or goal is _Goal.REBUILD else last.seq)
-        self._goal, self._replies, self._progressed, self._asked_at = goal, 0, False, now
-        self._from_start = last is None or goal is _Goal.REBUILD
+        self.fetch = Fetch(0 if last is None or purpose is _FetchPurpose.REBUILD else last.seq)
+        self._purpose, self._replies, self._progressed, self._asked_at = purpose, 0, False, now
+        self._from_start = last is None or purpose is _FetchPurpose.REBUILD
 
     def _catch_up(self, now: float) -> None:
         self._hide(now)
-        self._ask(_Goal.CATCH_UP, now)
+        self._ask(_FetchPurpose.CATCH_UP, now)
 
     def _hide(self, now: float) -> None:
         if not self._mirror.hidden:
@@ -232,25 +232,25 @@ class EngineFollower:
             and not timestamp_of(first.payload) > last.timestamp
         ):
             self._log_searched = self._mirror.generation
-            self._rest()
+            self._end_fetch()
             return False
-        # A rebuild that fails halfway costs what was known, so each waits twice as long as the last.
+        # A rebuild that fails halfway loses the known blocks, so rebuilds back off exponentially.
         self._rebuild_at = now + self._rebuild_pause
-        self._rebuild_pause = min(2 * self._rebuild_pause, _LONGEST_REST_SECONDS)
-        self._goal = _Goal.CATCH_UP
+        self._rebuild_pause = min(2 * self._rebuild_pause, _LONGEST_BACKOFF_SECONDS)
+        self._purpose = _FetchPurpose.CATCH_UP
         self._hide(now)
         self._drop(now)
         return True
 
     def _may_be_paused(self, now: float) -> bool:
-        return self._mirror.last is not None and not self._backlog and now - self._hidden_at < PATIENCE_SECONDS
+        return self._mirror.last is not None and not self._backlog and now - self._hidden_at < HIDE_SECONDS
 
-    def _rest(self) -> list[Message]:
-        self._goal = self.fetch = None
+    def _end_fetch(self) -> list[Message]:
+        self._purpose = self.fetch = None
         return self._backlog.take_all()
 
     def _settle(self, now: float, may_fetch: bool) -> None:
-        for message in self._rest():
+        for message in self._end_fetch():
             last = self._mirror.last
             if self.fetch is not None:
                 self._hold(message)
@@ -260,7 +260,7 @@ class EngineFollower:
             self._mirror.show(hidden=False)
 
 
-def _is_restart(mark: Mark, last: Mark) -> bool:
-    if mark.seq == last.seq:
-        return mark.digest != last.digest and not mark.timestamp < last.timestamp
-    return mark.timestamp > last.timestamp
+def _is_restart(batch_id: BatchId, last: BatchId) -> bool:
+    if batch_id.seq == last.seq:
+        return batch_id.digest != last.digest and not batch_id.timestamp < last.timestamp
+    return batch_id.timestamp > last.timestamp

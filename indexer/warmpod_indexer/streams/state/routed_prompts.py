@@ -1,6 +1,6 @@
 """Places a store whose parent was never seen, by the prompts that were just routed to its pod. No I/O.
 
-Such a store shows neither its position nor its salt. So it is placed only if the recent prompts leave one answer.
+Such a store shows neither its position nor its salt. So it is placed only if all matching prompts agree.
 """
 
 from collections import deque
@@ -26,7 +26,7 @@ class _Routed:
     block_heads: bytes = b""
 
     def offsets(self, first_token: bytes, block_size: int) -> Iterator[int]:
-        """The block boundaries, but for the first, at which `first_token` stands."""
+        """The offsets of the blocks that start with `first_token`. Block 0 is left out, since it has no parent."""
         if block_size != self.block_size:
             self.block_size, self.block_heads = block_size, self.prompt.tokens[::block_size].tobytes()
         at = 0
@@ -90,7 +90,7 @@ class RoutedPrompts:
 
 
 def _same_prefix(one: tuple[Prompt, int], other: tuple[Prompt, int]) -> bool:
-    """A request that was sent twice, or two turns of one conversation, are one answer."""
+    """A request that was sent twice, or two turns of one conversation, give the store the same prefix."""
     (first, offset), (second, other_offset) = one, other
     return (
         offset == other_offset

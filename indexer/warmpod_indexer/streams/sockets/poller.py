@@ -1,50 +1,20 @@
 """ZMQ sockets that are read on the event loop, in turns, so that no flood starves another pod or a request."""
 
 import asyncio
-import hashlib
 import time
 from collections import deque
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import zmq
-from zmq.utils import z85
 
-from warmpod_proto.runtime.errors import UsageError
-from warmpod_proto.runtime.security import read_secret
+from warmpod_indexer.streams.sockets.curve import Curve
 
 _TURN_SECONDS = 0.004
 _QUEUED_PER_PEER = 64
 """Beyond this, TCP pushes back, and the engine's own queue fills and then drops."""
-_SHORTEST_SECRET = 16
 
 
-class Curve:
-    """CURVE keys, derived from one shared secret.
-
-    A client cannot finish the handshake without the server's public key, and that key never crosses the wire.
-    So the secret admits clients as well as proving the server.
-    """
-
-    def __init__(self, path: Path) -> None:
-        secret = read_secret(path, "--curve-key-file") or ""
-        if len(secret) < _SHORTEST_SECRET:
-            raise UsageError(f"--curve-key-file {path} is too short. Make one with: openssl rand -hex 32")
-        if not zmq.has("curve"):
-            raise UsageError("--curve-key-file needs a pyzmq that was built with libsodium, as its wheels are")
-        self._secret_key = z85.encode(hashlib.sha256(b"warmpod curve 1 " + secret.encode()).digest())
-        self._public_key = zmq.curve_public(self._secret_key)
-
-    def protect(self, socket: zmq.Socket[Any], binds: bool) -> None:
-        if binds:
-            socket.curve_secretkey, socket.curve_server = self._secret_key, True
-        else:
-            socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
-            socket.curve_serverkey = self._public_key
-
-
-class Sockets:
+class Poller:
     """Makes receiving sockets, and gives each that has messages its turn."""
 
     def __init__(self, max_message_bytes: int, curve: Curve | None = None) -> None:
@@ -53,7 +23,7 @@ class Sockets:
         self.loop = asyncio.get_running_loop()
         self._max_message_bytes = min(max_message_bytes, 2**62)
         self._curve = curve
-        self._ready: deque[Reader] = deque()
+        self._ready: deque[SocketReader] = deque()
         self._scheduled = False
 
     def open(self, kind: int, host: str, binds: bool) -> zmq.Socket[bytes]:
@@ -72,7 +42,7 @@ class Sockets:
         """Every reader must have been closed."""
         await asyncio.to_thread(self.context.destroy, 0)
 
-    def queue(self, reader: "Reader") -> None:
+    def queue(self, reader: "SocketReader") -> None:
         self._ready.append(reader)
         if not self._scheduled:
             self._scheduled = True
@@ -89,24 +59,24 @@ class Sockets:
                 self.loop.call_soon(self._take_turns)
 
 
-class Reader:
+class SocketReader:
     """Calls `read_one` until it raises `zmq.Again`. ZMQ signals only that something changed, not that more waits."""
 
-    def __init__(self, sockets: Sockets, socket: zmq.Socket[bytes], read_one: Callable[[], None]) -> None:
-        self._sockets = sockets
+    def __init__(self, poller: Poller, socket: zmq.Socket[bytes], read_one: Callable[[], None]) -> None:
+        self._poller = poller
         self._socket = socket
         self._read_one = read_one
         self._descriptor = socket.fileno()
         self._open = True
         self.queued = False
-        sockets.loop.add_reader(self._descriptor, self.wake)
+        poller.loop.add_reader(self._descriptor, self.wake)
         self.wake()
 
     def wake(self) -> None:
-        """Also due after any other use of the socket, which may swallow the signal."""
+        """Also call this after a send: ZMQ's descriptor is edge-triggered, and a send can consume its signal."""
         if not self.queued:
             self.queued = True
-            self._sockets.queue(self)
+            self._poller.queue(self)
 
     def take_turn(self, deadline: float) -> None:
         read_one, clock = self._read_one, time.monotonic
@@ -123,5 +93,5 @@ class Reader:
     def close(self) -> None:
         if self._open:
             self._open = False
-            self._sockets.loop.remove_reader(self._descriptor)
+            self._poller.loop.remove_reader(self._descriptor)
             self._socket.close()

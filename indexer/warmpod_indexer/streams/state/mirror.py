@@ -10,7 +10,7 @@ import xxhash
 
 from warmpod_indexer.index import DumpError, FindPrefix, PodCache
 from warmpod_indexer.scores import PodState
-from warmpod_indexer.streams.snapshot import Mark, Snapshot, SnapshotError
+from warmpod_indexer.streams.state.snapshot import BatchId, Snapshot, SnapshotError
 from warmpod_proto.kv.framing import Message
 from warmpod_proto.runtime.logs import ThrottledLog
 
@@ -42,14 +42,14 @@ _WARNINGS = {
 
 
 @dataclass(slots=True)
-class Tally:
+class StreamCounters:
     batches: int = 0
     incidents: Counter[Incident] = field(default_factory=Counter)
 
 
 @dataclass(slots=True, eq=False)
 class Fetch:
-    """A request that the shell is to make. It reports the replies, and then their end."""
+    """A request for missed events. The subscription sends it, and reports the replies and then their end."""
 
     start: int | None
     """For the replay socket. None asks a sidecar for a snapshot through its event socket."""
@@ -58,12 +58,12 @@ class Fetch:
 
 
 class Mirror:
-    def __init__(self, cache: PodCache, tally: Tally) -> None:
+    def __init__(self, cache: PodCache, counters: StreamCounters) -> None:
         self.cache = cache
-        self.last: Mark | None = None
+        self.last: BatchId | None = None
         self.first_seq = 0
         self.first_timestamp = math.nan
-        """These two tell of the first batch applied since the blocks were last dropped."""
+        """These two describe the first batch applied since the blocks were last dropped."""
         self.epoch: int | None = None
         self.generation = 0
         """Grows whenever the blocks change other than by the next batch."""
@@ -73,10 +73,10 @@ class Mirror:
         self.heard = False
         self.hidden = False
         self.interrupted = False
-        """Whether a sign of a restart has been seen, which no new process start time has yet accounted for."""
+        """Whether the stream has shown a restart or a disconnect since the pod last reported a new start time."""
         self.find_prefix: FindPrefix | None = None
         self.on_applied: Callable[[Message], None] | None = None
-        self._tally = tally
+        self._counters = counters
         self._misses, self._mispredicts = 0, False
         self._shown_as_it_is = False
 
@@ -92,7 +92,7 @@ class Mirror:
         return self.generation, self.next_seq
 
     def count(self, incident: Incident) -> None:
-        self._tally.incidents[incident] += 1
+        self._counters.incidents[incident] += 1
         self.interrupted |= incident in (Incident.RESTART, Incident.DISCONNECT)
         if incident in _WARNINGS:
             log.warning(_WARNINGS[incident], self)
@@ -105,8 +105,8 @@ class Mirror:
         timestamp = applied.timestamp
         if timestamp is None:
             timestamp = math.nan if last is None else last.timestamp
-        self.last = Mark(message.seq, xxhash.xxh3_64_intdigest(message.payload), timestamp)
-        self._tally.batches += 1
+        self.last = BatchId(message.seq, xxhash.xxh3_64_intdigest(message.payload), timestamp)
+        self._counters.batches += 1
         if last is None:
             self.first_seq, self.first_timestamp = message.seq, timestamp
         if applied.cleared:
@@ -131,7 +131,7 @@ class Mirror:
         self.show(self.hidden)
 
     def start(self, exact: bool, epoch: int | None = None) -> None:
-        """Says what the empty mirror stands for."""
+        """Starts from an empty mirror. `exact` means that the engine's cache is empty too."""
         if (exact, epoch) != (self.exact, self.epoch):
             self.generation += 1
         self.exact, self.epoch, self.heard = exact, epoch, True
@@ -170,7 +170,7 @@ class Mirror:
         except DumpError as error:
             raise SnapshotError(str(error)) from None
         self.last, self.epoch, self.exact, self.heard = snapshot.last, snapshot.epoch, snapshot.exact, True
-        self.first_seq, self.first_timestamp = 1, math.nan  # Only a whole log is known to reach further back.
+        self.first_seq, self.first_timestamp = 1, math.nan  # Only a replay from batch 0 can add to a snapshot.
         self.generation += 1
         self.show(hidden=True)
 

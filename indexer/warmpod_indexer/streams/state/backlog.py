@@ -7,7 +7,7 @@ _OVERHEAD_BYTES = 256
 
 
 class Backlog:
-    """Bounded. The oldest batches make way, which leaves a gap like any other."""
+    """When it is full the oldest batches are dropped, and the stream then sees an ordinary gap."""
 
     def __init__(self) -> None:
         self._by_seq: dict[int, Message] = {}
