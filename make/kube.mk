@@ -30,7 +30,9 @@ $(KUBE_ENV)/.ready: make/kube.mk
 		&& dpkg-deb --extract *.deb . && mv usr/bin/promtool $(abspath $@) && rm -rf $(PROMTOOL_DEB); \
 	else echo "The alert rules' tests need promtool, a part of Prometheus, on PATH." >&2; exit 1; fi
 
-TEST_NEEDS += kube-tools
+# Without micromamba, `make test` skips the tests that need its programs, and lists them.
+MICROMAMBA ?= $(shell command -v micromamba)
+TEST_NEEDS += $(if $(MICROMAMBA),kube-tools,.tools/bin/promtool)
 
 .PHONY: test-worker-image
 test-worker-image: dev

@@ -1,3 +1,5 @@
+from collections import Counter, defaultdict
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -9,8 +11,19 @@ def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="Fail the run if any test is skipped.")
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Says which tests were left out, and why."""
+    left_out = defaultdict(Counter)
+    for report in terminalreporter.stats.get("skipped", ()):
+        left_out[report.longrepr[-1]][report.nodeid.partition("[")[0]] += 1
+    for reason, tests in left_out.items():
+        terminalreporter.write_line(f"\n{reason}", yellow=True)
+        for name, cases in sorted(tests.items()):
+            terminalreporter.write_line(f"  {name}" + (f" ({cases} cases)" if cases > 1 else ""))
+
+
 def pytest_sessionfinish(session):
     reporter = session.config.pluginmanager.get_plugin("terminalreporter")
     if session.config.getoption("fail_on_skip") and reporter and reporter.stats.get("skipped"):
-        reporter.write_line(f"\nSkipped: {', '.join(report.nodeid for report in reporter.stats['skipped'])}", red=True)
+        reporter.write_line("\nTests were skipped, and --fail-on-skip is set.", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED

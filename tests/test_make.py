@@ -14,3 +14,10 @@ def test_every_target_makes_the_venv_before_it_uses_it(tmp_path):
         steps = subprocess.check_output(command, cwd=ROOT, text=True)
         assert f"{venv}/bin/" not in steps.partition(f"-m venv {venv}")[0], target
         assert not re.search(r"bin/pytest|grpc_tools|import torch", steps.partition(".[dev,")[0]), target
+
+
+def test_without_micromamba_the_other_tests_still_run():
+    command = ["make", "--dry-run", "--always-make", "MICROMAMBA=", "test"]
+    steps = subprocess.check_output(command, cwd=ROOT, text=True)
+    assert "bin/pytest" in steps
+    assert "micromamba" not in steps

@@ -12,6 +12,7 @@ import time
 import urllib.request
 from pathlib import Path
 
+import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
@@ -25,7 +26,8 @@ _CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector"
 
 def tool(name):
     path = ROOT / ".tools/bin" / name
-    assert path.exists(), f"{name} is missing: run `make kube-tools`"
+    if not path.exists():
+        pytest.skip(f"needs {name}: install micromamba (https://mamba.readthedocs.io), then run `make kube-tools`")
     return path
 
 
