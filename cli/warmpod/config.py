@@ -1,6 +1,5 @@
 """Where settings come from: flags beat `WARMPOD_*` variables, which beat the YAML file."""
 
-from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import yaml
 
 from warmpod.options import Option, suggestion
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.text_files import decode_text, lines_without_comments
 
 
 class Given(NamedTuple):
@@ -36,10 +36,22 @@ def resolve(options: Sequence[Option], *sources: Mapping[str, Given]) -> dict[st
 def read_variables(options: Sequence[Option], environment: Mapping[str, str]) -> dict[str, Given]:
     # Other WARMPOD_* names are ignored: Kubernetes sets some for every Service whose name starts with warmpod.
     return {
-        option.name: Given(text.split() if option.repeated else [text], option.variable)
+        option.name: Given(_values(text, option), option.variable)
         for option in options
-        if (text := environment.get(option.variable))
+        if (text := environment.get(option.variable, "")).strip()
     }
+
+
+def _values(text: str, option: Option) -> list[str]:
+    """Spaces part a variable's values, unless their type knows where one ends."""
+    if not option.repeated:
+        return [text if option.positional else text.strip()]
+    return _lines(text) if option.separator else [word for line in _lines(text) for word in line.split()]
+
+
+def _lines(text: str) -> list[str]:
+    """The values in a block of lines, which may have comments, and the dashes of a YAML list."""
+    return [line.removeprefix("- ").strip() for line in lines_without_comments(text)]
 
 
 def read_file(
@@ -77,8 +89,7 @@ def _key(node: yaml.Node) -> str:
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
         # A no-break space comes from pasting a web page. It looks like a space, and no option has a use for one.
-        text = path.read_bytes()
-        text = text if text.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else text.replace("\u00a0".encode(), b" ")
+        text = decode_text(path.read_bytes()).replace("\u00a0", " ")
         # Nodes, not values: they have line numbers, and keep `no` and `1.10` as they were typed.
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
     except OSError as error:
@@ -86,7 +97,7 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
         raise UsageError(f"{path} is not UTF-8 or UTF-16 YAML: {str(error).splitlines()[0]}") from None
     if not documents:
         return []
@@ -109,4 +120,6 @@ def _texts(node: yaml.Node, option: Option, where: str) -> list[str]:
 
     if option.repeated and isinstance(node, yaml.SequenceNode):
         return [scalar(item) for item in node.value if not _is_null(item)]
+    if option.repeated and isinstance(node, yaml.ScalarNode) and node.style in ("|", ">"):
+        return _lines(scalar(node))
     return [scalar(node)]

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import re
 import types
 import typing
 from collections.abc import Iterable, Sequence
@@ -49,6 +50,11 @@ class Option:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     @property
+    def separator(self) -> str | None:
+        """A pattern for what stands between two values in one text, if their type has one."""
+        return getattr(self.kind, "SEPARATOR", None)
+
+    @property
     def description(self) -> str:
         choices = f" One of: {', '.join(self.choices)}." if self.choices else ""
         return self.help + choices + (" May be repeated." if self.repeated else "")
@@ -67,6 +73,8 @@ class Option:
     def read(self, texts: Sequence[str]) -> Any:
         """The option's value. Raises `ValueError` with the cause."""
         if self.repeated:
+            if self.separator:
+                texts = [part for text in texts for part in re.split(self.separator, text.strip().rstrip(","))]
             return tuple(map(self._read_one, texts))
         if len(texts) != 1:
             raise ValueError(f"expected one value, not {len(texts)}")
@@ -85,9 +93,9 @@ class Option:
         if self.kind in (int, float):
             return self._read_number(text)
         if self.choices:
-            if text not in self.choices:
-                raise ValueError(f"{text!r} is not one of {', '.join(self.choices)}.{suggestion(text, self.choices)}")
-            return text
+            if (choice := text.lower().replace("_", "-")) not in self.choices:
+                raise ValueError(f"{text!r} is not one of {', '.join(self.choices)}.{suggestion(choice, self.choices)}")
+            return choice
         return Path(text).expanduser() if self.kind is Path else self.kind.parse(text)
 
     def _read_number(self, text: str) -> float:

@@ -23,20 +23,21 @@ class PodSpec:
     """Tells a new pod from an earlier one at the same address: the UID, on Kubernetes."""
 
     METAVAR = "POD"
+    SEPARATOR = r"(?i)[\s,]+(?=https?://)"
 
     @classmethod
     def parse(cls, text: str) -> Self:
         """Reads `http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N]`."""
         url, *parts = (part.strip() for part in text.split(","))
         scheme, _, location = url.rstrip("/").removesuffix("/v1").partition("://")
-        if scheme not in _DEFAULT_PORTS:
+        if (scheme := scheme.lower()) not in _DEFAULT_PORTS:
             raise ValueError(f"a pod starts with http:// or https://, as in http://127.0.0.1:8000, not {url!r}")
         if ":" not in location.rpartition("]")[2]:
             location += f":{_DEFAULT_PORTS[scheme]}"
         options: dict[str, Any] = {}
         for part in parts:
             key, _, value = (side.strip() for side in part.partition("="))
-            if key in options:
+            if (key := key.lower()) in options:
                 raise ValueError(f"{key}= is given twice for {url}")
             if key in ("events", "replay"):
                 options[key] = Endpoint.parse(value)

@@ -57,6 +57,9 @@ def test_flags_beat_variables_which_beat_the_file(load):
         ("model: 1.10", {"model": "1.10"}),
         ("model:\u00a0a\nadapter:\n\u00a0 - b", {"model": "a", "adapter": ("b",)}),
         ("model: no", {"model": "no"}),
+        ("policy: Round_Robin", {"policy": "round-robin"}),
+        ("adapter: |\n  # old\n  one  # note\n\n  - t#o\n", {"adapter": ("one", "t#o")}),
+        ("model:\u00a0a".encode("utf-16"), {"model": "a"}),
         ("drain: yes", {"drain": True}),
         ("adapter: one", {"adapter": ("one",)}),
         ("adapter: [one, two]", {"adapter": ("one", "two")}),
@@ -102,7 +105,24 @@ def test_a_variable_lists_values_with_spaces_and_is_named_when_wrong(load):
         load("", WARMPOD_SPEED="fast")
 
 
-def test_variables_that_kubernetes_sets_for_services_are_let_be(load):
+@pytest.mark.parametrize(
+    ("text", "variable"),
+    [
+        ("pod: |\n  http://a:1, events=tcp://a:2\n  # http://c:1\n  http://b:1\n", ""),
+        ("pod: >-\n  http://a:1,events=tcp://a:2\n  http://b:1\n", ""),
+        ("pod: HTTP://a:1,Events=TCP://a:2, http://b:1,", ""),
+        ("", "http://a:1, events=tcp://a:2 http://b:1"),
+        ("", "http://a:1,events=tcp://a:2,http://b:1\r\n"),
+    ],
+)
+def test_pods_are_listed_in_any_usual_way(tmp_path, text, variable):
+    (path := tmp_path / "warmpod.yaml").write_text(f"log-level: INFO\n{text}")
+    settings, logs = load_settings(COMMANDS["indexer"], {}, {"WARMPOD_CONFIG": str(path), "WARMPOD_POD": variable})
+    assert [(pod.url, str(pod.events)) for pod in settings.pod] == [("http://a:1", "tcp://a:2"), ("http://b:1", "None")]
+    assert logs.log_level == "info"
+
+
+def test_variables_that_kubernetes_sets_for_services_are_ignored(load):
     assert load("", WARMPOD_ROUTER_PORT="tcp://10.0.0.1:80", WARMPOD_SERVICE_HOST="10.0.0.1") == Sample()
 
 

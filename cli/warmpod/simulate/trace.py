@@ -1,8 +1,8 @@
 """Reads a request trace in Mooncake's format: one JSON object a line."""
 
-import codecs
 import gzip
 import itertools
+import json
 import sys
 import zlib
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ import msgspec
 
 from warmpod.simulate.traffic import Arrival, Piece, Traffic
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.text_files import decode_text
 
 _MOST_TOKENS = 100_000_000
 _EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'
@@ -25,10 +26,6 @@ class _TraceLine(msgspec.Struct):
     output_length: Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)]
     hash_ids: list[int | str]
     """One id for each block of the prompt. Equal ids mean an equal prefix."""
-
-
-# Not strict, so that 512.0 and "512", which other tools write for 512, are taken as meant.
-_decode = msgspec.json.Decoder(_TraceLine, strict=False).decode
 
 
 def read_trace(path: Path, hash_tokens: int, limit: int | None = None) -> Traffic:
@@ -60,8 +57,12 @@ def _read_lines(path: Path, hash_tokens: int) -> Iterator[_TraceLine]:
         if not (text := text.lstrip("\ufeff").strip()):
             continue
         try:
-            line = _decode(text)
-        except (msgspec.DecodeError, RecursionError) as error:
+            # Not strict, so that 512.0 and "512", which other tools write for 512, are taken as meant.
+            line = msgspec.convert(json.loads(text), _TraceLine, strict=False)
+        except json.JSONDecodeError as error:
+            cause = f"JSON is malformed at column {error.colno}: {error.msg}"
+            raise UsageError(f"{path}, line {number}: {cause}. Each line should look like {_EXAMPLE}") from None
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"{path}, line {number}: {error}. Each line should look like {_EXAMPLE}") from None
         # A last, partial block may have an id or not. No ids at all say that the prompt shares nothing.
         if line.hash_ids and abs(len(line.hash_ids) * hash_tokens - line.input_length) >= hash_tokens:
@@ -79,6 +80,8 @@ def _read_text(path: Path) -> str:
             data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Only ids and unknown fields hold text, and escapes keep ids apart in whatever encoding they came.
-    return data.decode("utf-16", "replace") if wide else data.decode("utf-8", "backslashreplace").replace("\\x", "%")
+    try:
+        # Only ids and unknown fields hold text. Escaping keeps ids apart even in a file that is not UTF-8.
+        return decode_text(data, "surrogateescape")
+    except UnicodeError as error:
+        raise UsageError(f"cannot read {path}: {error}") from None

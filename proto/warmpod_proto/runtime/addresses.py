@@ -15,6 +15,7 @@ class Address:
     port: int
 
     METAVAR = "HOST:PORT"
+    SEPARATOR = r"[\s,]+"
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -34,12 +35,13 @@ class Endpoint:
     address: Address
 
     METAVAR = "tcp://HOST:PORT"
+    SEPARATOR = Address.SEPARATOR
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        if text.startswith("tcp://"):
+        if text.lower().startswith("tcp://"):
             try:
-                return cls(Address.parse(text.removeprefix("tcp://")))
+                return cls(Address.parse(text.partition("://")[2]))
             except ValueError:
                 pass
         raise ValueError(f"expected tcp://HOST:PORT, such as tcp://127.0.0.1:5557, not {text!r}")

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote, urlsplit
 
 from warmpod_proto.runtime.errors import UsageError
-from warmpod_proto.runtime.security import ClientTls, read_secret
+from warmpod_proto.runtime.security import ClientTls, read_password
 from warmpod_proto.runtime.settings import Settings
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def connect(settings: RedisSettings) -> "Redis":
 
     assert settings.redis is not None
     options: dict[str, Any] = {}
-    if password := read_secret(settings.redis_password_file, "--redis-password-file"):
+    if password := read_password(settings.redis_password_file, "--redis-password-file"):
         options["password"] = password
     if settings.redis_ca_file:
         ClientTls(ca_file=settings.redis_ca_file).http()  # Refuses a bad file now, by name.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.settings import Settings
+from warmpod_proto.runtime.text_files import decode_text, lines_without_comments
 
 if TYPE_CHECKING:
     import grpc
@@ -21,11 +22,11 @@ def read_file(path: Path, flag: str) -> bytes:
 
 
 def read_secrets(path: Path, flag: str) -> list[str]:
-    """The file's lines that are not blank. Each must fit in an HTTP header."""
-    secrets = [line.strip() for line in read_file(path, flag).decode("utf-8-sig", "replace").splitlines()]
-    secrets = [secret for secret in secrets if secret]
-    if not secrets:
-        raise UsageError(f"{flag} {path} is empty")
+    """The file's lines, without comments. Each must fit in an HTTP header."""
+    text = decode_text(read_file(path, flag), "replace")
+    if not (secrets := lines_without_comments(text)):
+        cause = "holds only comments: a secret cannot start with #" if "#" in text else "is empty"
+        raise UsageError(f"{flag} {path} {cause}")
     if not all(secret.isascii() and secret.isprintable() for secret in secrets):
         raise UsageError(f"{flag} {path} must hold printable ASCII only")
     return secrets
@@ -34,6 +35,12 @@ def read_secrets(path: Path, flag: str) -> list[str]:
 def read_secret(path: Path | None, flag: str) -> str | None:
     """The secret to present: the file's first. Servers accept every line, so that a secret can be rotated."""
     return read_secrets(path, flag)[0] if path else None
+
+
+def read_password(path: Path | None, flag: str) -> str | None:
+    """Like `read_secret`, but a file of one word is that word: a generated password may start with `#`."""
+    words = decode_text(read_file(path, flag), "replace").split() if path else []
+    return words[0] if len(words) == 1 else read_secret(path, flag)
 
 
 class BearerTokens:
