@@ -1,10 +1,10 @@
 """The `warmpod` command line, built from the commands' settings classes."""
 
-import inspect
+import dataclasses
 import io
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -53,13 +53,20 @@ def run(arguments: Sequence[str]) -> int:
         version=lambda: version("warmpod"),
         help_format="plaintext",
     )
+    commands: dict[object, Command] = {}
     for position, (name, command) in enumerate(COMMANDS.items()):
+        # Only the chosen command's settings are imported.
         chosen = name in arguments[:1] or (name in arguments and arguments[0].startswith("-"))
-        app.command(_handler(command) if chosen else lambda: 0, name=name, help=command.summary, sort_key=position)
-        if chosen:
-            arguments = _with_dash_as_value(arguments, command_options(command))
+        options = [*command_options(command), _CONFIG] if chosen else []
+        flags_class = _flags_class(options)
+        commands[flags_class] = command
+        app.command(flags_class, name=name, help=command.summary, sort_key=position)
+        arguments = _with_dash_as_value(arguments, options)
     handler, bound, _ = app.parse_args(arguments, print_error=False, exit_on_error=False, verbose=False)
-    return handler(*bound.args, **bound.kwargs) or 0
+    if handler in commands:
+        return _start(commands[handler], bound.arguments)
+    handler(*bound.args, **bound.kwargs)  # --help or --version.
+    return 0
 
 
 def _with_dash_as_value(arguments: Sequence[str], options: Sequence[Option]) -> list[str]:
@@ -88,28 +95,23 @@ def command_options(command: Command) -> list[Option]:
     return [*options_of(command.settings_class()), *options_of(LogSettings)]
 
 
-def _handler(command: Command) -> Callable[..., int]:
-    """A function whose signature shows the command's options to cyclopts. It takes every value as text."""
-    options = sorted([*command_options(command), _CONFIG], key=lambda option: not option.positional)
-    signature = inspect.Signature(list(map(_parameter, options)))
-
-    def handler(*args: object, **kwargs: object) -> int:
-        typed = signature.bind(*args, **kwargs).arguments
-        flags = {
-            option.name: Given(value if isinstance(value, list) else [str(value)], option.flag)
-            for option in options
-            if (value := typed.get(option.name)) is not None
-        }
-        settings, log_settings = load_settings(command, flags, os.environ)
-        configure_logging(log_settings)
-        return command.run(settings)
-
-    handler.__signature__ = signature  # type: ignore[attr-defined]
-    handler.__annotations__ = {name: parameter.annotation for name, parameter in signature.parameters.items()}
-    return handler
+def _flags_class(options: Sequence[Option]) -> type:
+    """A dataclass that shows `options` to cyclopts. It takes every value as text."""
+    return dataclasses.make_dataclass("Flags", [_field(option) for option in options])
 
 
-def _parameter(option: Option) -> inspect.Parameter:
+def _start(command: Command, typed: Mapping[str, object]) -> int:
+    flags = {
+        option.name: Given(value if isinstance(value, list) else [str(value)], option.flag)
+        for option in [*command_options(command), _CONFIG]
+        if (value := typed.get(option.name)) is not None
+    }
+    settings, log_settings = load_settings(command, flags, os.environ)
+    configure_logging(log_settings)
+    return command.run(settings)
+
+
+def _field(option: Option) -> tuple[str, Any, Any]:
     notes = [
         "[required]" if option.required else "",
         f"[default: {option.default_text}]" if option.default_text else "",
@@ -123,5 +125,5 @@ def _parameter(option: Option) -> inspect.Parameter:
         json_list=False,
     )
     text_type: Any = bool if option.kind is bool else list[str] if option.repeated else str
-    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD if option.positional else inspect.Parameter.KEYWORD_ONLY
-    return inspect.Parameter(option.name, kind, default=None, annotation=Annotated[text_type | None, described])
+    field = dataclasses.field(default=None, kw_only=not option.positional)
+    return option.name, Annotated[text_type | None, described], field

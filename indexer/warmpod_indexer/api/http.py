@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Any
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -23,8 +22,6 @@ from warmpod_proto.runtime.tracing import Tracer
 
 TOKENLESS_PATHS = web.AppKey("tokenless_paths", set[str])
 """Paths that hold no data, and need no token."""
-_SHORTCUT = web.AppKey("shortcut", tuple[Middleware, Handler])
-_SCORE_PATH = "/v1/score"
 _HEALTH_PATHS = frozenset({"/healthz", "/readyz"})
 
 
@@ -67,13 +64,12 @@ def admin_app(
         return json_response(PodList(await scoring.pods()))
 
     tokenless = set(_HEALTH_PATHS)
-    guard, scorer = _guard(settings, tokenless, metrics), traced_score if tracer else score
-    app = web.Application(middlewares=[guard], client_max_size=settings.max_body_bytes)
-    app[TOKENLESS_PATHS], app[_SHORTCUT] = tokenless, (guard, scorer)
+    app = web.Application(middlewares=[_guard(settings, tokenless, metrics)], client_max_size=settings.max_body_bytes)
+    app[TOKENLESS_PATHS] = tokenless
     app.router.add_get("/healthz", healthz)
     app.router.add_get("/readyz", readyz)
     app.router.add_get("/metrics", export_metrics)
-    app.router.add_post(_SCORE_PATH, scorer)
+    app.router.add_post("/v1/score", traced_score if tracer else score)
     app.router.add_get("/v1/pods", pods)
     return app
 
@@ -82,17 +78,7 @@ def admin_app(
 async def serve_admin(
     app: web.Application, address: Address, flag: str, settings: SecuritySettings
 ) -> AsyncIterator[None]:
-    async with listening(app, address, flag, tls=settings.http_tls(admit_probes=True)) as runner:
-        assert runner.server is not None
-        routed, (guard, score) = runner.server.request_handler, app[_SHORTCUT]
-
-        def handle(request: Any) -> Awaitable[web.StreamResponse]:
-            # Finding the route and wrapping it in middleware would be a tenth of the cost of a score.
-            if request.raw_path == _SCORE_PATH and request.method == "POST" and "Expect" not in request.headers:
-                return guard(request, score)
-            return routed(request)
-
-        runner.server.request_handler = handle
+    async with listening(app, address, flag, tls=settings.http_tls(admit_probes=True)):
         yield
 
 

@@ -9,9 +9,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import yaml
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
-from lightkube.core.resource import ApiInfo, NamespacedResource, ResourceDef
+from lightkube.generic_resource import create_namespaced_resource
 
 from warmpod_indexer.discovery.pod_objects import PodObject, ReadyPods
 from warmpod_indexer.discovery.settings import DiscoverySettings
@@ -31,8 +32,8 @@ _PAGE_SIZE = 250
 _GATHER_SECONDS = 0.05
 
 
-class _PodResource(PodObject, NamespacedResource):
-    _api_info = ApiInfo(ResourceDef("", "v1", "Pod"), plural="pods", verbs=["list", "watch"])
+# Plain dictionaries, of which `PodObject` takes the few fields that matter.
+_PODS = create_namespaced_resource("", "v1", "Pod", "pods")
 
 
 class PodWatch:
@@ -65,19 +66,20 @@ class PodWatch:
             await self._client.close()
 
     async def _list(self) -> None:
-        listing = self._client.list(_PodResource, labels=self._labels, chunk_size=_PAGE_SIZE)
+        listing = self._client.list(_PODS, labels=self._labels, chunk_size=_PAGE_SIZE)
         pods = ReadyPods(self._settings)
         async for pod in listing:
-            pods.update(pod)
+            pods.update(msgspec.convert(pod, PodObject))
         self._pods, self._version = pods, listing.resourceVersion
         self._report()
 
     async def _watch(self) -> None:
-        changes = self._client.watch(_PodResource, labels=self._labels, resource_version=self._version)
+        changes = self._client.watch(_PODS, labels=self._labels, resource_version=self._version)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(WATCH_SECONDS):
-                async for kind, pod in changes:
-                    self._version = pod.metadata.resourceVersion
+                async for kind, changed in changes:
+                    pod = msgspec.convert(changed, PodObject)
+                    self._version = pod.metadata.resource_version
                     self._retry_seconds = _FIRST_RETRY_SECONDS
                     if self._pods.update(pod, deleted=kind == "DELETED") and not self._coming_report:
                         self._coming_report = asyncio.get_running_loop().call_later(_GATHER_SECONDS, self._report)
@@ -110,7 +112,7 @@ async def listing_failure(settings: DiscoverySettings) -> tuple[int | None, str]
     client = _client_for(settings)
     labels: dict[str, Any] = {str(settings.selector): None}
     try:
-        async for _ in client.list(_PodResource, labels=labels, chunk_size=_PAGE_SIZE):
+        async for _ in client.list(_PODS, labels=labels, chunk_size=_PAGE_SIZE):
             pass
     except Exception as error:
         return _status_of(error), str(error) or type(error).__name__

@@ -15,8 +15,7 @@ log = ThrottledLog(__name__)
 class ObjectMeta(msgspec.Struct, rename="camel"):
     name: str
     uid: str
-    # The Kubernetes client reads this field by its name on the wire.
-    resourceVersion: str
+    resource_version: str
     creation_timestamp: str
     deletion_timestamp: str | None = None
     annotations: dict[str, str] = {}
@@ -34,7 +33,7 @@ class PodObjectStatus(msgspec.Struct):
 
 
 class PodObject(msgspec.Struct):
-    """The few fields that matter here. Skipping the rest keeps a list of thousands of pods cheap."""
+    """The few fields that matter here."""
 
     metadata: ObjectMeta
     status: PodObjectStatus = msgspec.field(default_factory=PodObjectStatus)

@@ -8,7 +8,7 @@ _TYPICAL_ROWS = 16
 
 
 class Matrix:
-    """On x86 it calls oneDNN, as torch's compiler does. The default BLAS takes twice as long on AMD processors."""
+    """On x86 it calls oneDNN through private operators, as torch's compiler does. docs/worker.md has the gain."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None = None, *, shared: bool = False) -> None:
         """A `shared` weight has other users, so it is not copied into oneDNN's own order."""
@@ -27,7 +27,7 @@ class Matrix:
 
 
 def _suits_onednn(weight: Tensor) -> bool:
-    # These operators are not public, so a release of torch may lack them.
+    # pyproject.toml bounds torch's version, and a test fails if these operators go or change.
     needed = ("_reorder_linear_weight", "_linear_pointwise", "_is_mkldnn_bf16_supported")
     if not (weight.is_cpu and all(hasattr(torch.ops.mkldnn, name) for name in needed)):
         return False
