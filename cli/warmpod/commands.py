@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import logging
 import resource
 import signal
 from collections.abc import Callable
@@ -11,6 +12,10 @@ from pkgutil import resolve_name
 from typing import Any
 
 import uvloop
+
+from warmpod_proto.runtime.tasks import BackgroundTaskFailed
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,7 @@ class Command:
         if not self.server:
             return int(entry(settings))
         _raise_open_file_limit()
-        uvloop.run(_serve_until_signalled(entry, settings))
-        return 0
+        return uvloop.run(_serve_until_signalled(entry, settings))
 
 
 COMMANDS = {
@@ -98,8 +102,8 @@ def _raise_open_file_limit() -> None:
 
 async def _serve_until_signalled(
     serve: Callable[[object], contextlib.AbstractAsyncContextManager[object]], settings: object
-) -> None:
-    """The first SIGTERM or Ctrl-C drains. One during start-up, or a second one, cancels."""
+) -> int:
+    """Returns the exit status. The first SIGTERM or Ctrl-C drains. A second one, or one during start-up, cancels."""
     task, loop, stop = asyncio.current_task(), asyncio.get_running_loop(), asyncio.Event()
     assert task is not None
     serving = False
@@ -122,3 +126,7 @@ async def _serve_until_signalled(
     except asyncio.CancelledError:
         if not stop.is_set():
             raise
+    except BackgroundTaskFailed as failure:
+        log.critical("Stopping, since a background task failed", exc_info=failure.__cause__)
+        return 1
+    return 0

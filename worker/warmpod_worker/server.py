@@ -15,6 +15,7 @@ from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_proto.kv.publisher import Publisher
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.http import listening
+from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_worker.api.routes import Routes
 from warmpod_worker.backend import AdapterError, Backend
 from warmpod_worker.settings import WorkerSettings
@@ -40,8 +41,7 @@ async def serve(settings: WorkerSettings) -> AsyncIterator[Worker]:
                 await worker.load_adapter(option.name, option.folder)
             except AdapterError as error:
                 raise UsageError(f"cannot load --adapter {option.name}: {error}") from None
-        worker.start()
-        stack.callback(worker.stop)
+        worker.start(await stack.enter_async_context(BackgroundTasks()))
         app = Routes(settings, worker, tokenizer).app()
         await stack.enter_async_context(listening(app, settings.listen, "--listen", drain_seconds=_DRAIN_SECONDS))
         _log.info(

@@ -11,6 +11,7 @@ from pathlib import Path
 from warmpod_proto.kv.events import encode_batch
 from warmpod_proto.kv.publisher import Publisher
 from warmpod_proto.runtime.errors import ApiError, model_not_found
+from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_worker.adapters import Adapters
 from warmpod_worker.backend import AdapterBuffer, Backend
 from warmpod_worker.engine.scheduler import Scheduler
@@ -46,8 +47,8 @@ class Worker:
         self._stepping = asyncio.Lock()
         self._loop: asyncio.Task[None] | None = None
 
-    def start(self) -> None:
-        self._loop = asyncio.create_task(self._run())
+    def start(self, tasks: BackgroundTasks) -> None:
+        self._loop = tasks.start(self._run())
 
     def stop(self) -> None:
         if self._loop:

@@ -22,6 +22,7 @@ from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_proto.runtime.rpc import bearer
 from warmpod_proto.runtime.security import read_secret
+from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_proto.runtime.tracing import current_span
 from warmpod_proto.stubs import warmpod_pb2 as pb
 
@@ -42,7 +43,7 @@ class RemoteScorer:
         self._credentials = tls.grpc() if tls else None
         self._addresses: dict[Address, list[Address]] = {}
         self._replicas: dict[Replica, asyncio.Task[None]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._errors = Counter(
             "warmpod_remote_errors", "Failed calls to a remote indexer, by gRPC code.", ["code"], registry=registry
         )
@@ -54,14 +55,13 @@ class RemoteScorer:
         )
 
     async def __aenter__(self) -> Self:
+        await self._tasks.__aenter__()
         for name in dict.fromkeys(self._settings.indexer):
-            self._keep(asyncio.create_task(follow_name(PodSpec(name), _LOOK_UP_SECONDS, partial(self._found, name))))
+            self._tasks.start(follow_name(PodSpec(name), _LOOK_UP_SECONDS, partial(self._found, name)))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.__aexit__()
 
     def ready(self) -> bool:
         return any(replica.state is ReplicaState.READY for replica in self._replicas)
@@ -131,9 +131,4 @@ class RemoteScorer:
                 self._replicas.pop(replica).cancel()
         for address, its_name in wanted.items():
             replica = Replica(its_name, address, self._credentials, self._metadata, self._dropped_reports)
-            self._replicas[replica] = self._keep(asyncio.create_task(replica.run()))
-
-    def _keep(self, task: asyncio.Task[None]) -> asyncio.Task[None]:
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
+            self._replicas[replica] = self._tasks.start(replica.run())

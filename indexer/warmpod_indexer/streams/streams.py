@@ -2,9 +2,8 @@
 
 import asyncio
 import contextlib
-import logging
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Iterator
 from typing import Self
 
 import zmq
@@ -25,6 +24,7 @@ from warmpod_indexer.streams.state.snapshot import Snapshot, SnapshotError
 from warmpod_indexer.streams.state.stream import Stream
 from warmpod_indexer.streams.state.topics import IgnoreReason, TopicDirectory
 from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.tasks import BackgroundTasks
 
 log = ThrottledLog(__name__)
 
@@ -47,6 +47,7 @@ class Streams:
         self._directory = TopicDirectory()
         self._subscriptions: dict[str, dict[int, Subscription]] = {}
         self._publishers = 0
+        self._tasks = BackgroundTasks()
         self._ports: list[CentralPort] = []
         self._routed = RoutedPrompts()
         self._unheard_since: dict[str, float] = {}
@@ -67,11 +68,13 @@ class Streams:
                 port = CentralPort(self._poller, settings.events, rank, self._subscription_for, self._metrics.refuse)
                 stack.callback(port.close)
                 self._ports.append(port)
-            stack.callback(_start(self._keep_ticking()).cancel)
-            stack.callback(_start(self._keep_tidying()).cancel)
             if self._checkpoints:
                 stack.push_async_callback(self._save_and_close, self._checkpoints)
-                stack.callback(_start(self._checkpoints.keep_saving(self._streams)).cancel)
+            await stack.enter_async_context(self._tasks)
+            self._tasks.start(self._keep_ticking())
+            self._tasks.start(self._keep_tidying())
+            if self._checkpoints:
+                self._tasks.start(self._checkpoints.keep_saving(self._streams))
             self._exit, self._bound_at = stack.pop_all(), time.monotonic()
         return self
 
@@ -173,7 +176,7 @@ class Streams:
             except zmq.ZMQError as error:
                 log.warning("Cannot dial %s for the events of %s: %s", spec.events, stream, error)
         if spec and self._checkpoints:
-            self._loading[subscription] = _start(self._load_checkpoint(self._checkpoints, subscription))
+            self._loading[subscription] = self._tasks.start(self._load_checkpoint(self._checkpoints, subscription))
         subscription.follow_up()
         return subscription
 
@@ -239,14 +242,3 @@ class Streams:
         for pod, since in self._unheard_since.items():
             if now - since > _FORGET_SECONDS:
                 self.remove_pod(pod)
-
-
-def _start(work: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    task = asyncio.create_task(work)
-    task.add_done_callback(_report_failure)
-    return task
-
-
-def _report_failure(task: asyncio.Task[None]) -> None:
-    if not task.cancelled() and (error := task.exception()):
-        logging.getLogger(__name__).error("Event intake failed", exc_info=error)

@@ -17,6 +17,7 @@ from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.http import cannot_listen
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_proto.runtime.settings import Settings
+from warmpod_proto.runtime.tasks import BackgroundTasks
 
 _log = ThrottledLog(__name__)
 
@@ -88,7 +89,8 @@ class Publisher:
                 router = stack.enter_context(zmq.asyncio.Socket(context, zmq.ROUTER))
                 self._prepare(router, 2 * (settings.replay_batches + 1))
                 self._attach(router, settings.replay, "--replay", bind=True)
-                stack.callback(asyncio.create_task(self._serve_replay(router)).cancel)
+                tasks = await stack.enter_async_context(BackgroundTasks())
+                tasks.start(self._serve_replay(router))
             self._exit = stack.pop_all()
         return self
 

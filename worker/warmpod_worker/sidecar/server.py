@@ -21,6 +21,7 @@ from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.runtime.http import json_response, listening
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_proto.runtime.security import read_secret
+from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_worker.sidecar import state_dir
 from warmpod_worker.sidecar.rank import SidecarRank
 from warmpod_worker.sidecar.settings import SidecarSettings
@@ -68,11 +69,12 @@ async def serve(settings: SidecarSettings) -> AsyncIterator[None]:
             await stack.enter_async_context(listening(_admin_app(ranks, registry), settings.http, "--http"))
         calls = EngineCalls(api_key)
         stack.push_async_callback(calls.close)
-        group = await stack.enter_async_context(asyncio.TaskGroup())
-        stack.callback(group.create_task(_keep_ticking(index, ranks)).cancel)
-        stack.callback(group.create_task(_follow_models(calls, settings.engine_spec().url, index, pod, ranks)).cancel)
+        tasks = await stack.enter_async_context(BackgroundTasks())
+        tasks.start(_keep_ticking(index, ranks))
+        tasks.start(_follow_models(calls, settings.engine_spec().url, index, pod, ranks))
         stopping = asyncio.Event()
-        group.create_task(_keep_saving(files, settings.checkpoint_interval, stopping))
+        saving = tasks.start(_keep_saving(files, settings.checkpoint_interval, stopping))
+        stack.push_async_callback(asyncio.wait, [saving])
         stack.callback(stopping.set)
         logging.getLogger(__name__).info("Mirroring the cache of %s from %s", pod, settings.engine_events)
         yield
