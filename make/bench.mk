@@ -1,9 +1,9 @@
 # Benchmarks. Peers are tools for comparison, never dependencies, so they get a venv of their own.
 # TRACE names a Mooncake trace for the index to ingest; without one, it gets seeded conversations.
 PEERS := .venv-peers
-BENCHES += bench-index bench-scale
+BENCHES += bench-index bench-scale bench-stalls
 
-.PHONY: bench peers bench-index bench-scale
+.PHONY: bench peers bench-index bench-scale bench-stalls
 bench:
 	$(MAKE) $(BENCHES)
 
@@ -19,3 +19,6 @@ bench-index: dev peers
 
 bench-scale: dev
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+bench-stalls: dev
+	$(BIN)/python -m benchmarks.stalls

@@ -72,8 +72,11 @@ class Indexer:
                 adapters=cache.names.adapters,
                 blocks=cache.blocks,
                 block_size=cache.block_size,
+                cause=diagnosis.cause if diagnosis else "",
+                remedy=diagnosis.remedy if diagnosis else "",
             )
             for cache in self._index.caches()
+            for diagnosis in [self._streams.diagnose(cache.pod, cache.rank)]
         ]
 
     def note_routed(self, pod: str, rank: int, prompt: Prompt) -> None:

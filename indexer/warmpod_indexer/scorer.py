@@ -28,6 +28,10 @@ class PodStatus(msgspec.Struct, kw_only=True):
     adapters: list[str] = []
     blocks: int = 0
     block_size: int | None = None
+    cause: str = ""
+    """Why the state is not `exact`, in a sentence for people. Empty if it is."""
+    remedy: str = ""
+    """What to do about that cause."""
 
 
 class PodList(msgspec.Struct):
@@ -45,7 +49,10 @@ class Scorer(Protocol):
         """Says that `prompt` was sent there. Never waits."""
 
     def note_outcome(self, pod: str, rank: int, predicted: int, reported: int) -> None:
-        """Says how many cached tokens the index predicted for a request, and the engine reported. Never waits."""
+        """Says how many cached tokens were predicted for a request, and how many the engine reported. Never waits.
+
+        `predicted` is the index's score, or `reported` where requests in flight explain the larger hit.
+        """
 
     def ready(self) -> bool:
         """Whether scores can be expected to be complete."""

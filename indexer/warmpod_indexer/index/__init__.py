@@ -10,5 +10,16 @@ from warmpod_indexer.index.dump import DumpError
 from warmpod_indexer.index.events import batch_timestamp
 from warmpod_indexer.index.faults import Fault
 from warmpod_indexer.index.index import DEFAULT_MAX_BLOCKS, Index
+from warmpod_indexer.index.slices import is_one_slice
 
-__all__ = ["DEFAULT_MAX_BLOCKS", "Applied", "DumpError", "Fault", "FindPrefix", "Index", "PodCache", "batch_timestamp"]
+__all__ = [
+    "DEFAULT_MAX_BLOCKS",
+    "Applied",
+    "DumpError",
+    "Fault",
+    "FindPrefix",
+    "Index",
+    "PodCache",
+    "batch_timestamp",
+    "is_one_slice",
+]

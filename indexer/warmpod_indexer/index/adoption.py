@@ -13,7 +13,7 @@ from warmpod_indexer.prompt import Prompt, TokenIds
 FindPrefix = Callable[[TokenIds, int, str | None], tuple[Prompt, int] | None]
 """Given an orphaned store's tokens, block size and adapter: the prompt that it continues, and from which token."""
 
-_MAX_CHAINS = 16384
+MAX_CHAINS = 16384
 _MAX_UNPLACED = 256
 
 
@@ -44,7 +44,7 @@ class Adoptions:
 
     def adopt(self, place: Place, parent: int, keys: bytes) -> None:
         """Lists a prefix whose last block has the engine hash `parent`."""
-        if len(self.chains) >= _MAX_CHAINS:
+        if len(self.chains) >= MAX_CHAINS:
             oldest = next(iter(self.chains))
             self._tables.by_place[oldest[0]].blocks.remove(self.chains.pop(oldest))
         self._tables.by_place[place].blocks.store(keys[:-8] + _pack(parent), keys)

@@ -1,6 +1,6 @@
 """The mirror of one publisher's cache: one data-parallel rank of one pod."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
@@ -11,7 +11,8 @@ from warmpod_indexer.index.faults import HARMLESS, Fault
 from warmpod_indexer.index.layout import Layout
 from warmpod_indexer.index.names import ModelNames
 from warmpod_indexer.index.resolver import KeyResolver, has_gaps
-from warmpod_indexer.index.tables import CacheTables, SharedTables
+from warmpod_indexer.index.slices import SLICE_BYTES, slices
+from warmpod_indexer.index.tables import CacheTables, SharedTables, SizedTable
 from warmpod_indexer.keys import block_keys, every, prompt_labels
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
@@ -115,6 +116,14 @@ class PodCache:
         self._adoptions.unplaced.clear()
         return applied
 
+    def apply_in_slices(self, payload: bytes, find_prefix: FindPrefix | None = None) -> Iterator[Applied]:
+        """Like `apply`, with a short part of the work in each step."""
+        for part in slices(payload):
+            applied = self.apply(part, find_prefix) if isinstance(part, bytes) else Applied(None)
+            if isinstance(part, Fault):
+                self._apply([part], applied)
+            yield applied
+
     def drop_blocks(self) -> None:
         """Forgets every block, and keeps what was learned of groups, block sizes and chunks."""
         self.tables.close_all()
@@ -131,7 +140,10 @@ class PodCache:
     def dump(self) -> bytes:
         """Keys, engine hashes, copy counts, tiers and group shapes. `seq` and the stream's state are not included."""
         by_place, names = self.tables.by_place.items(), self.names
-        tables = [DumpedTable(place, sized.block_size, *sized.blocks.dump()) for place, sized in by_place]
+        tables = [
+            DumpedTable(place, sized.block_size, *(memoryview(words) for words in sized.blocks.dump()))
+            for place, sized in by_place
+        ]
         chunks = [(medium, owner, chunk) for (medium, owner), chunk in self.tables.chunks.items()]
         inferred = [(place, parent, keys) for (place, parent), keys in self._adoptions.chains.items()]
         roots = names.base, names.adapter_ids, names.first_roots
@@ -139,21 +151,34 @@ class PodCache:
 
     def load(self, data: bytes | memoryview) -> None:
         """Replaces the blocks with a dump's. Raises `DumpError`, and changes nothing, if it is unusable or too big."""
+        for _ in self.start_loading(data):
+            pass
+
+    def start_loading(self, data: bytes | memoryview) -> Iterator[None]:
+        """Like `load`, but each step of the result stores a part of the blocks."""
         dump = decode_dump(data)
         blocks = sum(len(table.keys) // 8 for table in dump.tables)
         if not self._shared.has_room(blocks - self.blocks):
             raise DumpError(f"its {blocks} blocks would pass the index's limit of {self._shared.max_blocks}")
         if self._removed:
-            return
+            return iter(())
         first_roots = self.names.first_roots | dump.first_roots
         self.drop_blocks()
         self.names.restore(dump.base, dump.adapter_ids, first_roots)
         self.layout, self._understood, self.complete = dump.layout, dump.layout.understood, dump.complete
         self.tables.chunks = {(medium, owner): chunk for medium, owner, chunk in dump.chunks}
-        for dumped in dump.tables:
-            sized = self.tables.open(dumped.place, dumped.block_size, dump.layout.unit)
-            sized.blocks.store(dumped.hashes, dumped.keys, dumped.copies)
         self._adoptions.chains = {(place, parent): keys for place, parent, keys in dump.inferred}
+        opened = [self.tables.open(dumped.place, dumped.block_size, dump.layout.unit) for dumped in dump.tables]
+        return self._fill(zip(opened, dump.tables, strict=True))
+
+    def _fill(self, tables: Iterable[tuple[SizedTable, DumpedTable]]) -> Iterator[None]:
+        for sized, dumped in tables:
+            for start in range(0, len(dumped.keys), SLICE_BYTES):
+                if self.tables.by_place.get(dumped.place) is not sized:  # The pod's model has changed meanwhile.
+                    return
+                part = slice(start, start + SLICE_BYTES)
+                sized.blocks.store(dumped.hashes[part], dumped.keys[part], dumped.copies[part])
+                yield
 
     def _change_model(self) -> None:
         complete = self.complete and not self.blocks

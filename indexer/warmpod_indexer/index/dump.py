@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from warmpod_indexer.index.adoption import MAX_CHAINS
 from warmpod_indexer.index.events import Place
 from warmpod_indexer.index.layout import Layout, Size
 from warmpod_indexer.index.names import MAX_ADAPTERS
@@ -17,9 +18,9 @@ class DumpError(ValueError):
 class DumpedTable(msgspec.Struct):
     place: Place
     block_size: Size
-    hashes: bytes
-    keys: bytes
-    copies: bytes
+    hashes: memoryview
+    keys: memoryview
+    copies: memoryview
 
 
 class Dump(msgspec.Struct):
@@ -33,7 +34,7 @@ class Dump(msgspec.Struct):
     chunks: Annotated[list[tuple[str, str, Annotated[int, msgspec.Meta(ge=0)]]], msgspec.Meta(max_length=MAX_TABLES)]
     tables: Annotated[list[DumpedTable], msgspec.Meta(max_length=MAX_TABLES)] = msgspec.field(name="shelves")
     """Version 1 stores them under that name."""
-    inferred: list[tuple[Place, int, bytes]]
+    inferred: Annotated[list[tuple[Place, int, bytes]], msgspec.Meta(max_length=MAX_CHAINS)]
 
 
 def decode_dump(data: bytes | memoryview) -> Dump:

@@ -9,6 +9,7 @@ import msgspec
 
 from warmpod_indexer import kernel
 from warmpod_indexer.index.faults import Fault
+from warmpod_indexer.index.slices import SLICE_BYTES
 from warmpod_indexer.keys import Label, media_label, salt_label
 
 GPU = "gpu"
@@ -16,6 +17,7 @@ SGLANG_MEDIA = frozenset({"cpu_pinned", "disk", "external"})
 MAX_BLOCK_SIZE = 1 << 20
 MAX_LOOKAHEAD = 256
 _SHORT_EVENT_BYTES = 128
+_MAX_BLOCKS_WITH_EXTRA_KEYS, _MAX_EXTRA_KEYS = 32_768, 16_384
 
 
 class Place(NamedTuple):
@@ -70,6 +72,10 @@ _Name = Annotated[str, msgspec.Meta(max_length=1024)]
 _Medium = Annotated[str, msgspec.Meta(max_length=64)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 _NIL = msgspec.Raw(b"\xc0")
+
+
+class _TooManyExtraKeys(Exception):
+    """Extra keys are read in Python, one by one, so an event with more would stall the event loop."""
 
 
 class _Salt(msgspec.Struct):
@@ -148,6 +154,8 @@ def decode_batch(payload: bytes) -> tuple[float | None, list[Event]]:
     for part in parts:
         try:
             events.append(_event(*part))
+        except _TooManyExtraKeys:
+            events.append(Fault.LIMIT)
         except _UNREADABLE:
             events.append(Fault.MALFORMED_EVENT)
     return timestamp if math.isfinite(timestamp) else None, events
@@ -156,9 +164,11 @@ def decode_batch(payload: bytes) -> tuple[float | None, list[Event]]:
 def batch_timestamp(payload: bytes) -> float | None:
     """The engine's clock when it made the batch, without applying it."""
     try:
-        # Engines write a short array and then a 64-bit float, so the rest need not be walked.
-        quick = b"\x91" < payload[:1] <= b"\x9f" and payload[1:2] == b"\xcb"
-        timestamp = msgspec.msgpack.decode(b"\x91" + payload[1:10] if quick else payload, type=_Head).timestamp
+        if b"\x91" < payload[:1] <= b"\x9f" and payload[1:2] == b"\xcb":
+            payload = b"\x91" + payload[1:10]  # A short array and a 64-bit float, as engines write them.
+        elif len(payload) > SLICE_BYTES:
+            return None
+        timestamp = msgspec.msgpack.decode(payload, type=_Head).timestamp
     except _UNREADABLE:
         return None
     return timestamp if math.isfinite(timestamp) else None
@@ -233,10 +243,14 @@ def _labels(extra_keys: bytes, adapter: str | None, blocks: int, merged: int, si
         plain
     ):
         return []
+    if blocks * merged > _MAX_BLOCKS_WITH_EXTRA_KEYS:
+        raise _TooManyExtraKeys
     entries = (_decode_extra_keys(extra_keys) or [None] * blocks) * merged
     if len(entries) != blocks * merged:
         raise ValueError("extra_keys has one entry for each hash")
     items = [entry[1:] if entry and adapter and entry[0] == adapter else entry or [] for entry in entries]
+    if sum(map(len, items)) > _MAX_EXTRA_KEYS:
+        raise _TooManyExtraKeys
     labels: list[Label] = []
     # vLLM 0.17 and 0.18 send media as bare strings too, but only media carry on into the next block.
     names = [item for item in items[0] if isinstance(item, str)] if at_root else []

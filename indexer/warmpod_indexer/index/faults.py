@@ -30,7 +30,7 @@ _EXPLANATIONS = {
     Fault.UNNAMED_ADAPTER: "a store belongs to an adapter with no name (vLLM names them since 0.14)",
     Fault.ODD_SHAPE: "a store's block size or lookahead does not fit the cache, as with --prefix-match-unit",
     Fault.FOREIGN: "an event is about remote storage or another owner's cache",
-    Fault.LIMIT: "a store would pass the limit on blocks, groups or tiers",
+    Fault.LIMIT: "an event is too large, or would pass the limit on blocks, groups or tiers",
 }
 
 HARMLESS = frozenset({Fault.UNKNOWN_EVENT, Fault.UNKNOWN_REMOVAL, Fault.FOREIGN})

@@ -19,6 +19,7 @@ from warmpod_indexer.streams.sockets import Curve
 from warmpod_indexer.streams.sockets.central import CentralPort
 from warmpod_indexer.streams.sockets.poller import Poller
 from warmpod_indexer.streams.sockets.subscription import FetchLimiter, Subscription, set_models
+from warmpod_indexer.streams.state.diagnosis import Diagnosis
 from warmpod_indexer.streams.state.routed_prompts import RoutedPrompts
 from warmpod_indexer.streams.state.snapshot import Snapshot, SnapshotError
 from warmpod_indexer.streams.state.stream import Stream
@@ -132,7 +133,11 @@ class Streams:
 
     def note_outcome(self, pod: str, rank: int, predicted: int, reported: int) -> None:
         if subscription := self._subscriptions.get(pod, {}).get(rank):
-            subscription.stream.note_outcome(predicted, reported)
+            subscription.stream.mirror.note_outcome(predicted, reported)
+
+    def diagnose(self, pod: str, rank: int) -> Diagnosis | None:
+        subscription = self._subscriptions.get(pod, {}).get(rank)
+        return subscription.stream.mirror.diagnose() if subscription else None
 
     def ready(self) -> bool:
         """Whether every dialled pod has been reached, and every stream has caught up as far as it can."""
@@ -167,7 +172,9 @@ class Streams:
         spec = self._directory.specs.get(pod)
         replay = spec.replay.for_rank(rank) if spec and spec.replay else None
         cache, now = self._index.add(pod, rank), time.monotonic()
-        stream = Stream(cache, self._metrics.counters, now, has_replay=replay is not None, routed=self._routed)
+        stream = Stream(
+            cache, self._metrics.counters, now, has_replay=replay is not None, routed=self._routed, defers=True
+        )
         subscription = self._subscriptions.setdefault(pod, {})[rank] = Subscription(stream, self._fetches, replay)
         self._publishers += 1
         if spec and spec.events:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+_LONGEST_TOPIC = 1024
 _SEQ_BYTES = 8
 _END_OF_REPLAY = b"\xff" * _SEQ_BYTES
 
@@ -23,6 +24,8 @@ def make_topic(pod: str, model: str) -> bytes:
 
 def parse_topic(topic: bytes) -> tuple[str, str] | None:
     """The pod and model of `kv@<pod>@<model>`, or None for any other topic. A model's name may hold `@`."""
+    if len(topic) > _LONGEST_TOPIC:
+        return None
     prefix, _, rest = topic.decode(errors="replace").partition("@")
     pod, _, model = rest.partition("@")
     return (pod, model) if prefix == "kv" and pod and model else None

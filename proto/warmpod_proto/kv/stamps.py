@@ -89,6 +89,8 @@ def snapshot_parts(snapshot: bytes, timestamp: float, rank: int, stamp: Stamp) -
 
 
 def read_snapshot_part(payload: bytes) -> SnapshotPart | None:
+    if len(payload) > 2 * _PART_BYTES:
+        return None
     try:
         return msgspec.msgpack.decode(payload, type=_SnapshotBatch).part
     except (msgspec.DecodeError, RecursionError):

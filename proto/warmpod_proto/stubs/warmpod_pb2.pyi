@@ -313,6 +313,8 @@ class PodStatus(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    REMEDY_FIELD_NUMBER: _builtins.int
     pod: _builtins.str
     rank: _builtins.int
     state: Global___PodState.ValueType
@@ -321,6 +323,9 @@ class PodStatus(_message.Message):
     """Unset for a pod known only from its events, which is never dialled."""
     blocks: _builtins.int
     block_size: _builtins.int
+    cause: _builtins.str
+    """Why the state is not exact, and what to do about it. Both are sentences for people, and empty if it is exact."""
+    remedy: _builtins.str
     @_builtins.property
     def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The base model's served names."""
@@ -339,10 +344,12 @@ class PodStatus(_message.Message):
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         blocks: _builtins.int = ...,
         block_size: _builtins.int | None = ...,
+        cause: _builtins.str = ...,
+        remedy: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "block_size", b"block_size", "healthy", b"healthy", "seq", b"seq"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "adapters", b"adapters", "block_size", b"block_size", "blocks", b"blocks", "healthy", b"healthy", "models", b"models", "pod", b"pod", "rank", b"rank", "seq", b"seq", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "adapters", b"adapters", "block_size", b"block_size", "blocks", b"blocks", "cause", b"cause", "healthy", b"healthy", "models", b"models", "pod", b"pod", "rank", b"rank", "remedy", b"remedy", "seq", b"seq", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__block_size: _TypeAlias = _typing.Literal["block_size"]  # noqa: Y015
     _WhichOneofArgType__block_size: _TypeAlias = _typing.Literal["_block_size", b"_block_size"]  # noqa: Y015

@@ -7,7 +7,7 @@ import msgspec
 
 from warmpod_indexer.pods import MAX_RANKS
 from warmpod_indexer.streams.sockets.event_socket import EventSocket
-from warmpod_indexer.streams.sockets.poller import Poller
+from warmpod_indexer.streams.sockets.poller import Pause, Poller
 from warmpod_indexer.streams.sockets.subscription import Subscription
 from warmpod_indexer.streams.state.topics import IgnoreReason
 from warmpod_proto.kv.framing import Message
@@ -15,6 +15,7 @@ from warmpod_proto.runtime.addresses import Endpoint
 
 _THREE_ELEMENTS, _ZERO_OR_NIL = b"\x93", b"\x00\xc0"  # How most batches start and end, in msgpack.
 _MAX_ROUTES = 65_536
+_DECODED_BYTES = 1 << 20
 
 
 class CentralPort:
@@ -48,11 +49,11 @@ class CentralPort:
             new.event_socket, new.connection = self._event_socket, old.connection
             self._by_connection.setdefault(old.connection, set()).add(new)
 
-    def on_message(self, message: Message, connection: int) -> None:
+    def on_message(self, message: Message, connection: int) -> Pause | None:
         route = message.topic, self._rank or _rank_in(message.payload)
         if (subscription := self._routes.get(route)) is None:
             if (subscription := self._find_subscription(*route)) is None:
-                return
+                return None
             if len(self._routes) >= _MAX_ROUTES:
                 self._routes.clear()
             self._routes[route] = subscription
@@ -60,7 +61,7 @@ class CentralPort:
             self.release(subscription)
             self._by_connection.setdefault(connection, set()).add(subscription)
             subscription.event_socket = self._event_socket
-        subscription.on_message(message, connection)
+        return subscription.on_message(message, connection)
 
     def on_connect(self) -> None:
         """A peer is unknown until the topic of its first message names it."""
@@ -81,6 +82,8 @@ def _rank_in(batch: bytes) -> int:
     """The rank that a batch names. It tells ranks apart when they all connect to rank 0's port."""
     if batch[:1] != _THREE_ELEMENTS or batch[-1] in _ZERO_OR_NIL:
         return 0
+    if len(batch) > _DECODED_BYTES:
+        return batch[-1]  # The rank ends the batch, and decoding up to it would stall the event loop.
     try:
         return msgspec.msgpack.decode(batch, type=_Ranked).rank
     except (msgspec.DecodeError, RecursionError):

@@ -9,7 +9,8 @@ from typing import Protocol
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from warmpod_indexer.streams.sockets.poller import Poller, SocketReader
+from warmpod_indexer.streams.sockets.poller import Pause, Poller, SocketReader
+from warmpod_indexer.streams.state.connections import Connections
 from warmpod_indexer.streams.state.topics import IgnoreReason
 from warmpod_proto.kv.framing import Message
 from warmpod_proto.kv.stamps import snapshot_request
@@ -23,14 +24,13 @@ _NOBLOCK, _SRCFD = int(zmq.NOBLOCK), int(zmq.SRCFD)
 _SUBSCRIBE_TO_ALL = b"\x01"
 _REDIAL_SECONDS = 1.0
 _GATHER_SECONDS = 0.005
-_LEFTOVERS_PER_PEER = 256
 _monitor_numbers = itertools.count()
 
 
 class EventListener(Protocol):
     """A connection is a number that tells apart the peers of a bound socket."""
 
-    def on_message(self, message: Message, connection: int) -> None: ...
+    def on_message(self, message: Message, connection: int) -> Pause | None: ...
     def on_connect(self) -> None: ...
     def on_disconnect(self, connection: int) -> None: ...
 
@@ -51,8 +51,8 @@ class EventSocket:
         self._refuse = refuse
         self._binds = binds
         self._peers = 0
-        self._closed_connections: set[int] = set()
-        self._leftovers = 0
+        self._connections = Connections()
+        self._discarding = False
         self._wanted_snapshots: list[bytes] = []
         self._redial: asyncio.TimerHandle | None = None
         with contextlib.ExitStack() as undo:
@@ -71,6 +71,10 @@ class EventSocket:
         self._receive = self._socket.recv
         self._messages = SocketReader(poller, self._socket, self._read_message)
         self._changes = SocketReader(poller, self._monitor, self._read_change)
+
+    @property
+    def backlogged(self) -> bool:
+        return self._messages.backlogged
 
     def close(self) -> None:
         if self._redial:
@@ -101,37 +105,39 @@ class EventSocket:
         except zmq.ZMQError as error:
             raise cannot_listen(self._endpoint, "--events", error.errno) from None
 
-    def _read_message(self) -> None:
+    def _read_message(self) -> Pause | None:
         receive = self._receive
         try:
             topic = receive(_NOBLOCK, False)
         except zmq.Again:
-            self._closed_connections.clear()
+            self._connections.drained()
             raise
+        if self._discarding:  # One frame a call, since a message may have millions.
+            self._discarding = topic.more
+            return None
         seq = receive(_NOBLOCK, False) if topic.more else topic
         payload = receive(_NOBLOCK, False) if seq.more else seq
         if payload is seq or payload.more or len(seq) != 8:
-            while payload.more:
-                payload = receive(_NOBLOCK, False)
+            self._discarding = payload.more
             self._refuse(IgnoreReason.FRAMING)
             log.warning("Ignored a message on %s: %s", self._endpoint, IgnoreReason.FRAMING.value)
-            return
-        connection = topic.get(_SRCFD)
-        if self._closed_connections and self._is_leftover(connection):
-            return
-        self._listener.on_message(Message(topic.bytes, int.from_bytes(seq.bytes), payload.bytes), connection)
-
-    def _is_leftover(self, connection: int) -> bool:
-        """What a closed connection had queued must not pass for news. Its number may soon be another's."""
-        self._leftovers -= 1
-        if self._leftovers < 0:
-            self._closed_connections.clear()
-        return connection in self._closed_connections
+            return None
+        connection, message = topic.get(_SRCFD), Message(topic.bytes, int.from_bytes(seq.bytes), payload.bytes)
+        if not self._connections.continues(connection, message):
+            # The end of the descriptor's last connection must be seen before this message, not after it.
+            with contextlib.suppress(zmq.Again):
+                while True:
+                    self._read_change()
+        if not self._connections.admit(connection, message):
+            self._refuse(IgnoreReason.LEFTOVER)
+            return None
+        return self._listener.on_message(message, connection)
 
     def _read_change(self) -> None:
         change = parse_monitor_message(self._monitor.recv_multipart(_NOBLOCK))
         if change["event"] != zmq.EVENT_DISCONNECTED:
             self._peers = self._peers + 1 if self._binds else 1
+            self._connections.opened(change["value"] if self._binds else None)
             self._listener.on_connect()
             return
         if not self._binds:
@@ -144,8 +150,7 @@ class EventSocket:
                 )
                 return
         self._peers -= 1
-        self._closed_connections.add(change["value"])
-        self._leftovers = _LEFTOVERS_PER_PEER * (self._peers + 1)
+        self._connections.closed(change["value"], self._peers)
         self._messages.wake()
         self._listener.on_disconnect(change["value"])
 

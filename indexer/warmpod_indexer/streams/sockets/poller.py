@@ -4,14 +4,25 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Protocol
 
 import zmq
 
 from warmpod_indexer.streams.sockets.curve import Curve
 
-_TURN_SECONDS = 0.004
+_TURN_SECONDS, _LONGEST_TURN_SECONDS = 0.004, 0.05
+_SHARE = 0.5
+_REFILL_MS = 1
 _QUEUED_PER_PEER = 64
 """Beyond this, TCP pushes back, and the engine's own queue fills and then drops."""
+
+
+Pause = Callable[[], bool]
+"""While it is true, the socket that it was returned for is not read."""
+
+
+class TurnTaker(Protocol):
+    def take_turn(self, deadline: float) -> None: ...
 
 
 class Poller:
@@ -23,8 +34,9 @@ class Poller:
         self.loop = asyncio.get_running_loop()
         self._max_message_bytes = min(max_message_bytes, 2**62)
         self._curve = curve
-        self._ready: deque[SocketReader] = deque()
+        self._ready: deque[TurnTaker] = deque()
         self._scheduled = False
+        self._ended_at = time.monotonic()
 
     def open(self, kind: int, host: str, binds: bool) -> zmq.Socket[bytes]:
         socket = self.context.socket(kind)
@@ -42,19 +54,21 @@ class Poller:
         """Every reader must have been closed."""
         await asyncio.to_thread(self.context.destroy, 0)
 
-    def queue(self, reader: "SocketReader") -> None:
-        self._ready.append(reader)
+    def queue(self, taker: TurnTaker) -> None:
+        self._ready.append(taker)
         if not self._scheduled:
             self._scheduled = True
             self.loop.call_soon(self._take_turns)
 
     def _take_turns(self) -> None:
-        deadline = time.monotonic() + _TURN_SECONDS
+        # On a loop that requests saturate, turns are far apart. Longer ones then keep intake's share of the time.
+        started = time.monotonic()
+        deadline = started + min(max(_TURN_SECONDS, _SHARE * (started - self._ended_at)), _LONGEST_TURN_SECONDS)
         try:
             while self._ready and time.monotonic() < deadline:
                 self._ready.popleft().take_turn(deadline)
         finally:
-            self._scheduled = bool(self._ready)
+            self._ended_at, self._scheduled = time.monotonic(), bool(self._ready)
             if self._scheduled:
                 self.loop.call_soon(self._take_turns)
 
@@ -62,33 +76,47 @@ class Poller:
 class SocketReader:
     """Calls `read_one` until it raises `zmq.Again`. ZMQ signals only that something changed, not that more waits."""
 
-    def __init__(self, poller: Poller, socket: zmq.Socket[bytes], read_one: Callable[[], None]) -> None:
+    def __init__(self, poller: Poller, socket: zmq.Socket[bytes], read_one: Callable[[], Pause | None]) -> None:
         self._poller = poller
         self._socket = socket
         self._read_one = read_one
         self._descriptor = socket.fileno()
         self._open = True
-        self.queued = False
+        self._queued = False
+        self._pause: Pause | None = None
+        self.backlogged = False
+        """Whether the last turn may have left messages waiting, here or in TCP's buffers."""
         poller.loop.add_reader(self._descriptor, self.wake)
         self.wake()
 
     def wake(self) -> None:
         """Also call this after a send: ZMQ's descriptor is edge-triggered, and a send can consume its signal."""
-        if not self.queued:
-            self.queued = True
+        if not self._queued:
+            self._queued = True
             self._poller.queue(self)
 
     def take_turn(self, deadline: float) -> None:
-        read_one, clock = self._read_one, time.monotonic
-        self.queued = dry = False
+        self._queued, self.backlogged = False, True
         try:
-            while self._open and clock() < deadline:
-                read_one()
-        except zmq.Again:
-            dry = True
+            while (count := self._read_until(deadline)) is not None:
+                # A full queue has stopped ZMQ's I/O thread, which needs a moment to fill it again.
+                if count < _QUEUED_PER_PEER or not self._socket.poll(_REFILL_MS):
+                    self.backlogged = False
+                    return
         finally:
-            if self._open and not dry:
+            if self._open and self.backlogged:
                 self.wake()
+
+    def _read_until(self, deadline: float) -> int | None:
+        """The number of messages read until none was left, or None if some are."""
+        read_one, clock, count = self._read_one, time.monotonic, 0
+        try:
+            while self._open and clock() < deadline and not (self._pause and self._pause()):
+                self._pause = read_one()
+                count += 1
+        except zmq.Again:
+            return count
+        return None
 
     def close(self) -> None:
         if self._open:

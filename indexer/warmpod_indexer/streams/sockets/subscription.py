@@ -9,7 +9,9 @@ import zmq
 from warmpod_indexer.index import Index
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.streams.sockets.event_socket import EventSocket
-from warmpod_indexer.streams.sockets.poller import Poller, SocketReader
+from warmpod_indexer.streams.sockets.poller import Pause, Poller, SocketReader
+from warmpod_indexer.streams.state.diagnosis import Diagnosis
+from warmpod_indexer.streams.state.lag import LagMeter
 from warmpod_indexer.streams.state.mirror import Fetch
 from warmpod_indexer.streams.state.stream import Stream
 from warmpod_indexer.streams.state.topics import IgnoreReason
@@ -22,6 +24,7 @@ log = ThrottledLog(__name__)
 
 _CHECK_SECONDS, _SILENT_CHECKS = 0.5, 3
 _FETCHES_AT_ONCE = 256
+_REPLY_FRAMES = 4
 _CONNECT_SECONDS = 10.0
 """How long after an engine is up its event socket may take. Loading a model can take any time before that."""
 
@@ -63,7 +66,8 @@ class Subscription:
         self.event_socket: EventSocket | None = None
         self.connection: int | None = None
         self._dialled: Endpoint | None = None
-        self._connected = self._closed = self._engine_up = False
+        self._connected = self._closed = self._engine_up = self._queued = False
+        self._lag = LagMeter()
         self._connect_by: float | None = None
         self._fetches = fetches
         self._replay = replay
@@ -74,7 +78,7 @@ class Subscription:
 
     @property
     def caught_up(self) -> bool:
-        return self._reachable and not self.stream.mirror.hidden
+        return self._reachable and self.stream.mirror.settled
 
     @property
     def _reachable(self) -> bool:
@@ -82,6 +86,7 @@ class Subscription:
 
     def dial(self, events: Endpoint, refuse: Callable[[IgnoreReason], None]) -> None:
         self.event_socket, self._dialled = EventSocket(self._fetches.poller, events, self, refuse, binds=False), events
+        self._set_connected(False)
 
     def set_engine_up(self, up: bool) -> None:
         """Whether the engine answers over HTTP. Each time that it comes up, a wrong event port is reported once."""
@@ -98,6 +103,7 @@ class Subscription:
     def tick(self, probe_interval: float) -> None:
         if not self._closed:
             self.stream.tick(time.monotonic(), probe_interval)
+            self._measure_lag()
             self.follow_up()
             if self._connect_by is not None and time.monotonic() > self._connect_by:
                 self._connect_by = None
@@ -108,36 +114,61 @@ class Subscription:
                     self._dialled,
                 )
 
-    def on_message(self, message: Message, connection: int) -> None:
+    def on_message(self, message: Message, connection: int) -> Pause | None:
         stream = self.stream
         if connection != self.connection:
             if self.connection is not None:
                 stream.disconnected(time.monotonic())
             self.connection = connection
         stream.receive(message, time.monotonic())
-        if stream.fetch is not self._fetch or self._on_change:
+        if stream.fetch is not self._fetch or self._on_change or stream.mirror.work:
             self.follow_up()
+            return stream.mirror.work.is_full
+        return None
 
     def on_connect(self) -> None:
-        self._connected, self._connect_by = True, None
+        self._connect_by = None
+        self._set_connected(True)
         self.stream.connected(time.monotonic())
         self.follow_up()
 
     def on_disconnect(self, connection: int) -> None:
         log.warning("Lost the events of %s: it stopped, or sent a message above --max-event-bytes", self.stream)
-        self.connection, self._connected = None, False
+        self.connection = None
         self.stream.disconnected(time.monotonic())
+        self._set_connected(False)
         self.follow_up()
 
     def follow_up(self) -> None:
-        """Starts or ends the fetch that the stream asks for. Call it after every call of the stream."""
+        """Starts the fetch and the work that the stream asks for. Call it after every call of the stream."""
         if self.stream.fetch is not self._fetch:
             self._end_fetch()
             self._fetch = self.stream.fetch
             if self._fetch is not None:
                 self._fetches.enter(self)
+        if self.stream.mirror.work and not self._queued:
+            self._queued = True
+            self._fetches.poller.queue(self)
         if self._on_change:
             self._on_change()
+
+    def take_turn(self, deadline: float) -> None:
+        mirror, self._queued = self.stream.mirror, False
+        try:
+            while mirror.work and time.monotonic() < deadline:
+                mirror.step()
+        finally:
+            if not self._closed:
+                self.follow_up()
+
+    def _set_connected(self, connected: bool) -> None:
+        self._connected = connected
+        self.stream.mirror.flag(Diagnosis.EVENTS_UNREACHABLE, not self._reachable)
+
+    def _measure_lag(self) -> None:
+        mirror, backlogged = self.stream.mirror, bool(self.event_socket and self.event_socket.backlogged)
+        lags = mirror.last is not None and self._lag.lags(mirror.last.timestamp, time.monotonic(), backlogged)
+        mirror.flag(Diagnosis.LAGGING, lags)
 
     def _end_fetch(self) -> None:
         if self._replies:
@@ -168,8 +199,10 @@ class Subscription:
         socket.connect(str(self._replay))
         socket.send_multipart(framing.replay_request(start), zmq.NOBLOCK)
 
-    def _read_reply(self, fetch: Fetch, socket: zmq.Socket[bytes]) -> None:
-        frames = socket.recv_multipart(zmq.NOBLOCK)
+    def _read_reply(self, fetch: Fetch, socket: zmq.Socket[bytes]) -> Pause:
+        frames = [socket.recv(zmq.NOBLOCK)]
+        while socket.rcvmore and len(frames) <= _REPLY_FRAMES:  # One too many ends the fetch, and the rest is not read.
+            frames.append(socket.recv(zmq.NOBLOCK))
         fetch.progress += 1
         try:
             message = framing.parse_replay(frames)
@@ -182,6 +215,7 @@ class Subscription:
             else:
                 self.stream.on_reply(message, time.monotonic())
         self.follow_up()
+        return self.stream.mirror.work.is_full
 
     def _watch(self, fetch: Fetch, silent_checks: int = 0) -> None:
         """Counts checks, not seconds, so that a pause of this process does not pass for the engine's silence."""
@@ -189,7 +223,7 @@ class Subscription:
         self._timer = loop.call_later(_CHECK_SECONDS, self._check, fetch, fetch.progress, silent_checks)
 
     def _check(self, fetch: Fetch, progress: int, silent_checks: int) -> None:
-        silent_checks = 0 if fetch.progress > progress else silent_checks + 1
+        silent_checks = 0 if fetch.progress > progress or self.stream.mirror.work.is_full() else silent_checks + 1
         if silent_checks < _SILENT_CHECKS:
             self._watch(fetch, silent_checks)
             return

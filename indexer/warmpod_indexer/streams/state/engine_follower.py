@@ -60,6 +60,10 @@ class EngineFollower:
         if has_replay:
             self.suspect(now)
 
+    @property
+    def probe_found_batches(self) -> bool:
+        return self._purpose is _FetchPurpose.PROBE and self._progressed
+
     def receive(self, message: Message, now: float) -> None:
         self._heard_at, self._heard_live = now, True
         if self._purpose is _FetchPurpose.PROBE:

@@ -16,7 +16,8 @@ from warmpod_proto.runtime.logs import ThrottledLog
 log = ThrottledLog(__name__)
 
 SILENCE_SECONDS = 3.0
-_MAX_SNAPSHOT_BYTES = 1 << 30
+_MAX_SNAPSHOT_BYTES = 256 << 20
+"""11 million blocks, at 24 bytes each."""
 _TRIES = 4
 _RETRY_SECONDS = 5.0
 
@@ -110,7 +111,7 @@ class SidecarFollower:
         if self.fetch is not None:
             self.fetch.progress += 1
         if len(self._assembled) >= part.total:
-            data, self._assembled = bytes(self._assembled), bytearray()
+            data, self._assembled = self._assembled, bytearray()
             try:
                 self._mirror.load(Snapshot.decode(data))
             except SnapshotError as error:

@@ -46,7 +46,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     epoch: int | None
     """The sidecar's, if the blocks came through one."""
     exact: bool
-    blocks: bytes
+    blocks: memoryview
     """Keys, engine hashes, copy counts, tiers and group shapes, as the index dumps them. Never tokens."""
 
     def encode(self) -> bytes:
@@ -54,7 +54,7 @@ class Snapshot(msgspec.Struct, frozen=True):
         return _HEAD.pack(_MAGIC, VERSION, xxhash.xxh3_64_intdigest(body)) + body
 
     @classmethod
-    def decode(cls, data: bytes) -> Self:
+    def decode(cls, data: bytes | bytearray) -> Self:
         if len(data) < _HEAD.size or not data.startswith(_MAGIC):
             raise SnapshotError("it is not a snapshot")
         _, version, checksum = _HEAD.unpack_from(data)

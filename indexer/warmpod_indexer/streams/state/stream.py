@@ -3,6 +3,7 @@
 from warmpod_indexer.index import PodCache
 from warmpod_indexer.prompt import Prompt, TokenIds
 from warmpod_indexer.scores import PodState
+from warmpod_indexer.streams.state.diagnosis import Diagnosis
 from warmpod_indexer.streams.state.engine_follower import EngineFollower
 from warmpod_indexer.streams.state.mirror import Fetch, Incident, Mirror, StreamCounters
 from warmpod_indexer.streams.state.routed_prompts import RoutedPrompts
@@ -23,11 +24,14 @@ class Stream:
         *,
         has_replay: bool,
         routed: RoutedPrompts | None = None,
+        defers: bool = False,
     ) -> None:
-        self.mirror = Mirror(cache, counters)
+        self.mirror = Mirror(cache, counters, defers=defers)
         self.topic = b""
         self._has_replay = has_replay
         self._routed = routed
+        self._found_by_probes = 0
+        """Probes that found new batches since the last live message. One is a lost batch, more a dead event socket."""
         self._follower: EngineFollower | SidecarFollower = EngineFollower(self.mirror, has_replay, now)
         if routed is not None:
             self.mirror.find_prefix = self._find_prefix
@@ -41,11 +45,14 @@ class Stream:
 
     @property
     def worth_saving(self) -> bool:
-        return self.mirror.last is not None and not self.mirror.hidden
+        return self.mirror.last is not None and self.mirror.settled
 
     def receive(self, message: Message, now: float) -> None:
         if message.topic != self.topic:
             self._read_topic(message.topic)
+        if self._found_by_probes:
+            self._found_by_probes = 0
+            self.mirror.flag(Diagnosis.REPLAY_ONLY, False)
         follower = self._follower
         if (stamp := read_stamp(message.payload)) is not None:
             self._receive_stamped(message, stamp, now)
@@ -63,7 +70,10 @@ class Stream:
             self._follower.on_reply(message, now)
 
     def on_end(self, now: float, complete: bool) -> None:
+        probed = isinstance(self._follower, EngineFollower) and self._follower.probe_found_batches
         self._follower.on_end(now, complete)
+        self._found_by_probes += probed
+        self.mirror.flag(Diagnosis.REPLAY_ONLY, self._found_by_probes > 1)
 
     def tick(self, now: float, probe_interval: float) -> None:
         self._follower.tick(now, probe_interval)
@@ -127,11 +137,6 @@ class Stream:
     def note_routed(self, prompt: Prompt, now: float) -> None:
         if self._routed is not None and self.mirror.cache.state is not PodState.EXACT and not prompt.estimated:
             self._routed.add(self, prompt, now)
-
-    def note_outcome(self, predicted: int, reported: int) -> None:
-        """Only a hit below the prediction is a miss. Concurrent requests can make a larger one."""
-        if predicted:
-            self.mirror.note_prediction(missed=reported < predicted)
 
     def _read_topic(self, topic: bytes) -> None:
         self.topic, cache = topic, self.mirror.cache

@@ -10,7 +10,6 @@ from warmpod_proto.runtime.addresses import Address
 
 _DEPARTED_SECONDS = 300.0
 _DEPARTED_NAMES = 16_384
-_LONGEST_TOPIC = 1024
 
 
 class IgnoreReason(Enum):
@@ -20,6 +19,7 @@ class IgnoreReason(Enum):
     TOPIC = "--events needs the topic kv@<pod id>@<model>"
     AMBIGUOUS_TOPIC = "several pods have that IP, so the topic needs the port too"
     DEPARTED = "that pod has left"
+    LEFTOVER = "its connection has closed"
     DIALLED = "that pod is dialled instead"
     PUBLISHER_LIMIT = "--max-publishers is reached"
 
@@ -59,7 +59,7 @@ class TopicDirectory:
 
     def pod_of(self, topic: bytes, now: float) -> str | IgnoreReason:
         """A topic names its pod by `HOST:PORT` or, as llm-d's chart has it, by its IP alone."""
-        named = parse_topic(topic) if len(topic) <= _LONGEST_TOPIC else None
+        named = parse_topic(topic)
         if named is None:
             return IgnoreReason.TOPIC
         host, port = _split(named[0])
