@@ -19,6 +19,7 @@ from aiohttp import web
 from warmpod_indexer.tokens.cache import TokenCache
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.request import parse_request
+from warmpod_indexer.tokens.truncation import Truncation
 from warmpod_proto.kv.events import BlockStored, encode_batch
 from warmpod_proto.kv.publisher import Publisher, PublisherSettings
 from warmpod_proto.runtime.addresses import Address, Endpoint
@@ -60,7 +61,7 @@ class MockPod:
 
     def _tokens(self, parsed):
         pieces = self._token_cache.encode(self._tokenizer, self._tokenizer.render(parsed), None, None)
-        return self._tokenizer.finish(parsed, pieces, None)
+        return self._tokenizer.finish(parsed, pieces, Truncation())
 
     async def _render(self, request):
         tokens = self._tokens(parse_request(CHAT, await request.read()))

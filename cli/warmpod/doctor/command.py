@@ -34,6 +34,9 @@ def _show(console: Console, report: DoctorReport) -> None:
     for pod in report.pods:
         verdict = ("ok  ", "bold green") if pod.ok else ("FAIL", _STYLES["failure"])
         console.print(Text.assemble(verdict, " ", (pod.pod, "bold"), "  ", printable(pod.model or ""), _figures(pod)))
+        for tokens in dict.fromkeys(pod.apis.values()):
+            routes = ", ".join(route for route in pod.apis if pod.apis[route] == tokens)
+            console.print(Text(f"  {'' if tokens == 'not served' else 'tokens '}{tokens}: {routes}"))
         for finding in pod.findings:
             _show_finding(console, finding, "  ")
         if pod.findings:

@@ -28,6 +28,7 @@ class Code(StrEnum):
     NO_CACHED_TOKENS = "no-cached-tokens"
     OLD_ENGINE = "old-engine"
     NO_TOKENIZER = "no-tokenizer"
+    NO_RENDER_ROUTE = "no-render-route"
     EVENTS_UNSEEN = "events-unseen"
 
 
@@ -57,6 +58,8 @@ class PodReport(msgspec.Struct):
     model: str | None = None
     ok: bool = True
     probes: list[ProbeReport] = []
+    apis: dict[str, str] = {}
+    """For each API's route, how its tokens will be: `exact`, `estimated`, `wrong` or `not served`."""
     findings: list[Finding] = []
 
     def add(self, *findings: Finding | None) -> None:

@@ -72,7 +72,7 @@ class PodCheck:
                 report.add(warning(f"The running indexer stopped answering: {error}", Cause(Code.EVENTS_UNSEEN, fix)))
         if self._facts.publishes is not False and (spec.events or self._central):
             report.add(await self._replay(ranks))
-        report.add(await context.tokens.run(prober, self._served))
+        await context.tokens.run(self._pod, self._served, report)
 
     def _ranks(self) -> int:
         """How many ranks the engine has whose events are also subscribed to."""

@@ -40,7 +40,7 @@ def serve_grpc(
     tracer: Tracer | None = None,
 ) -> AbstractAsyncContextManager[None]:
     metrics, tokens = ApiMetrics("grpc", registry), settings.admin_tokens()
-    server = new_server(settings.max_body_bytes, [_TokenCheck(tokens, metrics)] if tokens else [])
+    server = new_server(settings.max_body_bytes, [_AdminTokenInterceptor(tokens, metrics)] if tokens else [])
     service = _Service(settings, scoring, indexer, metrics, tracer)
     warmpod_pb2_grpc.add_IndexerServicer_to_server(service, server)
     llm_d_pb2_grpc.add_IndexerServiceServicer_to_server(service, server)
@@ -144,7 +144,7 @@ def _traceparent(context: Context) -> str | None:
     return next((str(value) for key, value in context.invocation_metadata() or () if key == "traceparent"), None)
 
 
-class _TokenCheck(grpc.aio.ServerInterceptor):
+class _AdminTokenInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, tokens: BearerTokens, metrics: ApiMetrics) -> None:
         self._tokens = tokens
         self._metrics = metrics

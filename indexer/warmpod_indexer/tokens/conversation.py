@@ -3,10 +3,8 @@
 import json
 from typing import Any
 
-from warmpod_indexer.tokens.json_limits import MAX_VALUES
-from warmpod_indexer.tokens.request import CannotRender, InferenceRequest
-
-Message = dict[str, Any]
+from warmpod_indexer.tokens.request import CannotRender, Fields, switch
+from warmpod_indexer.tokens.template import ChatTemplate, ChatTemplates, Message, TemplateInput
 
 BILLING_HEADER = "x-anthropic-billing-header"
 _TEXT_FIELDS = {
@@ -16,13 +14,57 @@ _TEXT_FIELDS = {
     "refusal": "refusal",
     "thinking": "thinking",
 }
-_PART_FIELDS = {"type", "closed", "uuid", *_TEXT_FIELDS.values()}
+_PART_FIELDS = {"type", "closed", "uuid", "name", *_TEXT_FIELDS.values()}
 _UNSET = (None, "auto")
+# The parser holds the interpreter from start to end.
+_MAX_ARGUMENT_VALUES = 100_000
 
 
-def template_arguments(request: InferenceRequest) -> dict[str, Any]:
+def template_input(chat: Fields, templates: ChatTemplates) -> TemplateInput:
+    arguments = _template_arguments(chat)
+    template = choose_template(templates, arguments["tools"] is not None)
+    return TemplateInput(template, arguments | {"messages": _conversation(chat["messages"], template)})
+
+
+def choose_template(templates: ChatTemplates, has_tools: bool) -> ChatTemplate:
+    """The processor's template is passed over for a chat with tools."""
+    return templates.first("tool_use" if has_tools else "processor", "default")
+
+
+def tokenize_chat_body(chat: Fields) -> Fields:
+    """The chat in the fewer fields that /tokenize has."""
+    arguments = _template_arguments(chat)
+    del arguments["tools"]
+    body = {name: arguments.pop(name) for name in ("add_generation_prompt", "continue_final_message")}
+    body["add_special_tokens"] = switch(chat, "add_special_tokens", False)
+    body["chat_template_kwargs"] = {name: value for name, value in arguments.items() if value is not None}
+    body["messages"] = list(map(_with_reasoning, chat["messages"]))
+    return body if chat.get("tools") is None else body | {"tools": chat["tools"]}
+
+
+def has_media(messages: list[Any]) -> bool:
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
+    return any(_is_media(part) for content in contents if isinstance(content, list) for part in content)
+
+
+def reasoning_of(message: Message) -> Any:
+    return message.get("reasoning_content") if message.get("reasoning") is None else message["reasoning"]
+
+
+def parsed_arguments(arguments: object) -> dict[str, Any]:
+    """A tool call's arguments as an object. Whatever is no object counts as an empty one."""
+    if isinstance(arguments, str):
+        if len(arguments) > _MAX_ARGUMENT_VALUES and sum(map(arguments.count, ",[{")) > _MAX_ARGUMENT_VALUES:
+            raise CannotRender(f"A tool call's arguments hold over {_MAX_ARGUMENT_VALUES:,} JSON values.", "messages")
+        try:
+            arguments = json.loads(arguments)  # The engine's own parser, which takes NaN and any size of number.
+        except (ValueError, RecursionError):
+            return {}
+    return arguments if isinstance(arguments, dict) else {}
+
+
+def _template_arguments(fields: Fields) -> dict[str, Any]:
     """What the template gets beside the messages and special tokens."""
-    fields = request.fields
     given = fields.get("chat_template_kwargs") or {}
     if not isinstance(given, dict):
         raise CannotRender("`chat_template_kwargs` must be an object.", "chat_template_kwargs")
@@ -37,15 +79,15 @@ def template_arguments(request: InferenceRequest) -> dict[str, Any]:
         arguments["reasoning_effort"] = effort
         if "enable_thinking" not in given:
             arguments["enable_thinking"] = effort != "none"
-    arguments["add_generation_prompt"] = request.switch("add_generation_prompt", True)
-    arguments["continue_final_message"] = request.switch("continue_final_message", False)
+    arguments["add_generation_prompt"] = switch(fields, "add_generation_prompt", True)
+    arguments["continue_final_message"] = switch(fields, "continue_final_message", False)
     if arguments["add_generation_prompt"] and arguments["continue_final_message"]:
         raise CannotRender("`continue_final_message` needs `add_generation_prompt` false.", "continue_final_message")
     return arguments
 
 
-def conversation(messages: list[Any], *, as_parts: bool, knows_developer: bool) -> list[Message]:
-    """With `as_parts`, each message's content is a list of text parts. Otherwise it is one text."""
+def _conversation(messages: list[Any], template: ChatTemplate) -> list[Message]:
+    as_parts = template.wants_parts
     shaped = []
     has_developer = False
     for message in messages:
@@ -56,72 +98,78 @@ def conversation(messages: list[Any], *, as_parts: bool, knows_developer: bool) 
         else:
             shaped.append(_message(message, role, as_parts))
             has_developer |= role == "developer"
-    return _without_developer(shaped) if has_developer and not knows_developer else shaped
+    return _without_developer(shaped) if has_developer and not template.knows_developer else shaped
 
 
-def has_media(messages: list[Any]) -> bool:
-    contents = (message.get("content") for message in messages if isinstance(message, dict))
-    return any(_is_media(part) for content in contents if isinstance(content, list) for part in content)
-
-
-def reasoning_of(message: Message) -> Any:
-    return message.get("reasoning_content") if message.get("reasoning") is None else message["reasoning"]
+def _with_reasoning(message: Any) -> Any:
+    """The chat route reads `reasoning_content` as `reasoning`, and /tokenize does not."""
+    if isinstance(message, dict) and (reasoning := reasoning_of(message)) is not None:
+        return message | {"reasoning": reasoning}
+    return message
 
 
 def _message(message: Message, role: str, as_parts: bool) -> Message:
-    parts = _parts(message.get("content"))
-    if role == "system":
-        parts = _without_billing_header(parts)
-    shaped: Message = {"role": role, "content": parts if as_parts and role != "tool" else _joined(parts)}
+    shaped: Message = {"role": role, "content": _content(message.get("content"), role, as_parts)}
     if role == "assistant":
         if calls := message.get("tool_calls"):
             shaped["tool_calls"] = list(map(_tool_call, _listed(calls, "tool_calls")))
         if (reasoning := reasoning_of(message)) is not None:
-            shaped = {"thinking": reasoning, **shaped, "reasoning": reasoning, "reasoning_content": reasoning}
-    elif role == "tool" and message.get("tool_call_id") is not None:
+            shaped["reasoning"] = shaped["reasoning_content"] = reasoning
+    elif role == "tool" and "tool_call_id" in message:
         shaped["tool_call_id"] = message["tool_call_id"]
-    shaped |= {name: message[name] for name in ("name", "task") if isinstance(message.get(name), str)}
-    if role == "developer" and message.get("tools") is not None:
-        shaped["tools"] = message["tools"]
+    for name in ("name", "task"):
+        if isinstance(message.get(name), str):
+            shaped[name] = message[name]
+    if role == "developer":
+        shaped["tools"] = message.get("tools")
     return shaped
+
+
+def _content(content: object, role: str, as_parts: bool) -> str | list[Message]:
+    if isinstance(content, str) and role != "system" and (role == "tool" or not as_parts):
+        return content
+    given = [] if content is None else [content] if isinstance(content, str) else _listed(content, "content")
+    parts = list(map(_part, _without_billing_header(given) if role == "system" else given))
+    if not as_parts:
+        return "\n".join(filter(None, (part["text" if "text" in part else "name"] for part in parts)))
+    return _joined(parts) if role == "tool" and all("text" in part for part in parts) else parts
 
 
 def _is_media(part: object) -> bool:
     return isinstance(part, dict) and str(part.get("type")) not in _TEXT_FIELDS and part.get("type") != "tool_reference"
 
 
-def _parts(content: object) -> list[Message]:
-    parts = []
-    for part in [] if content is None else [content] if isinstance(content, str) else _listed(content, "content"):
-        if isinstance(part, str):
-            parts.append({"type": "text", "text": part})
-        elif _is_media(part):
-            # Only the engine knows how many tokens an image, a clip or a sound becomes.
-            raise CannotRender(f"Content of type {str(part.get('type'))[:40]!r} is not supported.", "messages")
-        elif isinstance(part, dict) and isinstance(text := part.get(_TEXT_FIELDS.get(part["type"])), str):
-            parts.append({"type": "text", "text": text} | {key: part[key] for key in part if key not in _PART_FIELDS})
-        else:
-            raise CannotRender("Each content part must be an object with a `type` and its text.", "messages")
-    return parts
+def _part(part: object) -> Message:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if _is_media(part) and isinstance(part, dict):
+        # Only the engine knows how many tokens an image, a clip or a sound becomes.
+        raise CannotRender(f"Content of type {str(part.get('type'))[:40]!r} is not supported.", "messages")
+    if not isinstance(part, dict) or not isinstance(text := part.get(_TEXT_FIELDS.get(part["type"], "name")), str):
+        raise CannotRender("Each content part must be an object with a `type` and its text.", "messages")
+    if part["type"] == "tool_reference":
+        return {"type": "tool_reference", "name": text}
+    return {"type": "text", "text": text} | {key: part[key] for key in part if key not in _PART_FIELDS}
 
 
 def _joined(parts: list[Message]) -> str:
-    return "\n".join(part["text"] for part in parts if part["text"])
+    return "\n".join(part["text"] for part in parts if "text" in part)
 
 
-def _without_billing_header(parts: list[Message]) -> list[Message]:
+def _without_billing_header(parts: list[Any]) -> list[Any]:
     """Some clients start the system prompt with a line that differs on every request."""
     kept = []
     for part in parts:
-        if not part["text"].startswith(BILLING_HEADER):
+        text = part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part
+        if not isinstance(text, str) or not text.startswith(BILLING_HEADER):
             kept.append(part)
-        elif rest := part["text"].partition("\n")[2]:
-            kept.append(part | {"text": rest})
+        elif rest := text.partition("\n")[2]:
+            kept.append(part | {"text": rest} if isinstance(part, dict) else rest)
     return kept
 
 
 def _without_developer(messages: list[Message]) -> list[Message]:
-    """Developer messages become system messages, and those become one, in front."""
+    """For a template without that role, all developer and system messages become one system message, in front."""
     system = [message for message in messages if message["role"] in ("system", "developer")]
     others = [message for message in messages if message["role"] not in ("system", "developer")]
     if len(system) == 1 and system[0] is messages[0]:
@@ -134,15 +182,7 @@ def _without_developer(messages: list[Message]) -> list[Message]:
 def _tool_call(call: object) -> Message:
     if not isinstance(call, dict) or not isinstance(function := call.get("function"), dict):
         raise CannotRender("Each of `tool_calls` must be an object with a `function`.", "messages")
-    arguments = function.get("arguments")
-    if isinstance(arguments, str):
-        if len(arguments) > MAX_VALUES and arguments.count(",") + arguments.count("[") > MAX_VALUES:
-            raise CannotRender(f"A tool call's arguments hold over {MAX_VALUES:,} JSON values.", "messages")
-        try:
-            arguments = json.loads(arguments)  # The engine's own parser, which takes NaN and any size of number.
-        except (ValueError, RecursionError):
-            arguments = None
-    parsed = {"arguments": arguments if isinstance(arguments, dict) else {}}
+    parsed = {"arguments": parsed_arguments(function.get("arguments"))}
     if "id" in call and "type" in call and "name" in function and isinstance(function.get("arguments"), str):
         # A call with all that OpenAI requires comes out of vLLM's validation in the order of OpenAI's types.
         call, function = dict.fromkeys(("id", "function", "type")) | call, parsed | function

@@ -5,7 +5,7 @@ import json
 from tokenizers import Tokenizer
 
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_indexer.tokens.template import ChatTemplate
+from warmpod_indexer.tokens.template import ChatTemplate, ChatTemplates
 
 DEMO_MODEL = "demo"
 _START, _END = 256, 257
@@ -39,4 +39,4 @@ def demo_tokenizer() -> ModelTokenizer:
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
     }
     compiled = Tokenizer.from_str(json.dumps(description)).compile()
-    return ModelTokenizer(compiled, {"default": ChatTemplate(_TEMPLATE, {})}, [_END])
+    return ModelTokenizer(compiled, ChatTemplates({"default": ChatTemplate(_TEMPLATE, {})}), [_END])

@@ -18,12 +18,23 @@ _PROMPT_FIELDS = ("tools", "documents", "instructions", "system", "messages", "i
 # Clients move cache marks from turn to turn, and write one text either as a string or as a typed part.
 _IGNORED_KEYS = ("cache_control", "type")
 _MEDIA_KEYS = ("url", "image_url", "data", "file_data")
+# Sorting holds the interpreter from start to end.
+_MAX_SORTED_KEYS = 10_000
 _NO_TOKEN = (1 << 62).to_bytes(8, "little")
 
 
+def prompt_texts(request: InferenceRequest) -> Iterator[str]:
+    """The texts that go into the prompt, with a digest in place of each picture, clip or sound."""
+    return _texts([*request.prompts[:1], *map(request.fields.get, _PROMPT_FIELDS)])
+
+
 def estimated_tokens(request: InferenceRequest, limit: int) -> TokenIds:
-    values = [*request.prompts[:1], *map(request.fields.get, _PROMPT_FIELDS)]
-    text = "\n".join(_texts(values)).encode()[: 4 * limit]
+    text = bytearray()
+    for piece in prompt_texts(request):
+        text += piece[: 4 * limit - len(text)].encode() + b"\n"
+        if len(text) > 4 * limit:
+            break
+    del text[min(len(text) - 1, 4 * limit) :]
     count = len(text) // 4
     ids = bytearray(_NO_TOKEN) * count
     for byte in range(4):
@@ -41,7 +52,7 @@ def _texts(value: object, key: str = "") -> Iterator[str]:
         for item in value:
             yield from _texts(item)
     elif isinstance(value, dict):
-        for name in sorted(value):
+        for name in sorted(value) if len(value) <= _MAX_SORTED_KEYS else value:
             if name not in _IGNORED_KEYS:
                 yield from _texts(value[name], name)
     elif isinstance(value, int | float):

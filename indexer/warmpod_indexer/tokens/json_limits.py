@@ -1,6 +1,5 @@
-"""Decodes JSON from strangers, within bounds on its depth and on the work that it takes."""
+"""Decodes untrusted JSON, within bounds on its depth and on the work that it takes."""
 
-import gc
 import re
 from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
@@ -11,12 +10,14 @@ import msgspec
 
 from warmpod_proto.runtime.errors import ApiError
 
-# A decoder holds the interpreter from start to end, even in a thread. This many values take some 50 ms.
 MAX_VALUES = 500_000
+# A decoder holds the interpreter from start to end, even in a thread. This many values take it some 20 ms.
+_VALUES_AT_ONCE = 50_000
 _SLICE = 2**18
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 _NESTING = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 _raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_raw_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _LONE_SURROGATE = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)")
 _Value = TypeVar("_Value")
 
@@ -28,18 +29,24 @@ class Decoded(NamedTuple):
 
 
 def decode(text: bytes, max_depth: int) -> Decoded:
-    if len(text) > 2 * MAX_VALUES and any(values > MAX_VALUES for values, _ in _scan(text, max_depth)):
-        raise _too_many()
-    value = _decoded(msgspec.json.decode, text, max_depth)
-    # Walking the value, a level at a time and in C, is far quicker than scanning its text.
+    decoder: Callable[[bytes], Any] = msgspec.json.decode
+    if len(text) > 2 * _SLICE:
+        for values, _ in _scan(text, max_depth):
+            if values > MAX_VALUES:
+                raise _too_many()
+            if values > _VALUES_AT_ONCE:
+                decoder = _decode_in_pieces
+    value = _decoded(decoder, text, max_depth)
+    # Walking a decoded value is far quicker than scanning its text.
     level, values = [value], 0
-    for _ in range(max_depth):
-        if not (level := gc.get_referents(*level)):
-            break
+    for _ in range(max_depth + 1):
+        if not (containers := [item for item in level if type(item) is dict or type(item) is list]):
+            return Decoded(value, values)
+        level = []
+        for container in containers:
+            level += container.values() if type(container) is dict else container
         values += len(level)
-    if any(isinstance(item, dict | list) for item in level):
-        raise _too_deep(max_depth)
-    return Decoded(value, values)
+    raise _too_deep(max_depth)
 
 
 def raw_fields(text: bytes, max_depth: int) -> dict[str, msgspec.Raw]:
@@ -53,18 +60,47 @@ def raw_fields(text: bytes, max_depth: int) -> dict[str, msgspec.Raw]:
 
 def leniently(decoder: Callable[[bytes], _Value], text: bytes) -> _Value:
     """Engines take a byte order mark, and the half of an emoji that is left when a client cuts a text short."""
+    text = text.removeprefix(BOM_UTF8)
     try:
         return decoder(text)
     except msgspec.DecodeError:
-        # With escaped backslashes spelt otherwise, every backslash that is left starts an escape.
-        mended, halves = _LONE_SURROGATE.subn(rb"\\ufffd", text.replace(b"\\\\", b"\\u005c"))
-        if not halves and not text.startswith(BOM_UTF8):
+        if (mended := _without_lone_surrogates(text)) == text:
             raise
-    return decoder(mended.removeprefix(BOM_UTF8))
+    return decoder(mended)
 
 
 def not_an_object() -> ApiError:
     return ApiError(400, "The body must be a JSON object.", code="invalid_json")
+
+
+def _decode_in_pieces(text: bytes | msgspec.Raw) -> Any:
+    """Decodes a long array or object a member at a time, so that other threads can run in between."""
+    if len(text) > _SLICE:
+        opening = text.lstrip()[:1] if isinstance(text, bytes) else memoryview(text)[:1]
+        if opening == b"[":
+            return [_decode_in_pieces(item) for item in _raw_items(text)]
+        if opening == b"{":
+            return {key: _decode_in_pieces(item) for key, item in _raw_fields(text).items()}
+    return msgspec.json.decode(text)
+
+
+def _without_lone_surrogates(text: bytes) -> bytes:
+    masked, mended = b"".join(_slices(text)), bytearray(text)
+    for start in range(0, len(masked), _SLICE):
+        # The search runs on far enough to see the other half of a pair that starts in this slice.
+        for half in _LONE_SURROGATE.finditer(masked, start, start + _SLICE + 12):
+            if half.start() < start + _SLICE:
+                mended[half.start() : half.end()] = rb"\ufffd"
+    return bytes(mended)
+
+
+def _slices(text: bytes) -> Iterator[bytes]:
+    """The text with its escaped backslashes blanked out. Each backslash that is left starts an escape in its slice."""
+    carried = b""
+    for start in range(0, len(text), _SLICE):
+        piece = (carried + text[start : start + _SLICE]).replace(b"\\\\", b"  ")
+        carried = b"\\" if piece.endswith(b"\\") else b""
+        yield piece.removesuffix(carried)
 
 
 def _decoded(decoder: Callable[[bytes], Any], text: bytes, max_depth: int) -> Any:
@@ -83,11 +119,8 @@ def _decoded(decoder: Callable[[bytes], Any], text: bytes, max_depth: int) -> An
 def _scan(text: bytes, max_depth: int) -> Iterator[tuple[int, int]]:
     """Checks the depth, and yields the values and strings so far. Other threads can run between its slices."""
     values = quotes = depth = 0
-    escaped = b""
-    for start in range(0, len(text), _SLICE):
-        piece = (escaped + text[start : start + _SLICE]).replace(b"\\\\", b"").replace(b'\\"', b"")
-        escaped = b"\\" if piece.endswith(b"\\") else b""
-        runs = piece.translate(None, _NOT_STRUCTURE).split(b'"')
+    for piece in _slices(text):
+        runs = piece.replace(b'\\"', b"").translate(None, _NOT_STRUCTURE).split(b'"')
         outside = b"".join(runs[quotes % 2 :: 2])
         quotes += len(runs) - 1
         brackets = outside.replace(b",", b"")

@@ -11,8 +11,9 @@ from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
 from warmpod_indexer.tokens.demo import DEMO_MODEL, demo_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_indexer.tokens.rebuilding import as_engines_load_it
-from warmpod_indexer.tokens.template import ChatTemplate
+from warmpod_indexer.tokens.rebuilding import as_transformers_loads_it
+from warmpod_indexer.tokens.rules import MISTRAL_FORMAT
+from warmpod_indexer.tokens.template import ChatTemplate, ChatTemplates
 from warmpod_proto.runtime.errors import UsageError
 
 _FILES = [
@@ -24,11 +25,13 @@ _FILES = [
     "additional_chat_templates/tool_use.jinja",
     "config.json",
     "generation_config.json",
+    "params.json",
+    "tekken.json",
+    "tokenizer.model.v*",
 ]
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # In the order in which `transformers` gives ids to those that the vocabulary lacks.
 _USUAL_SPECIAL_TOKENS = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
-_CHATS_BUILT_IN_CODE = ("gpt_oss",)
 
 
 class TokenizerUnavailable(UsageError):
@@ -36,8 +39,11 @@ class TokenizerUnavailable(UsageError):
         super().__init__(f"cannot load the tokenizer of {source}: {cause}")
 
 
-def load_tokenizer(source: str) -> ModelTokenizer:
-    """`source` is `demo`, a folder, or a name on the Hub. Raises `TokenizerUnavailable`."""
+def load_tokenizer(source: str, rebuild: bool = True) -> ModelTokenizer:
+    """`source` is `demo`, a folder, or a name on the Hub. Raises `TokenizerUnavailable`.
+
+    With `rebuild`, the splitting rules are those that `transformers` would use, and otherwise the file's own.
+    """
     # The library's worker threads spend more CPU than they save, and take it from the event loop.
     tokenizers.set_max_threads(1)
     if source == DEMO_MODEL:
@@ -46,7 +52,7 @@ def load_tokenizer(source: str) -> ModelTokenizer:
         folder = _folder(source)
         if not (folder / "tokenizer.json").is_file():
             raise TokenizerUnavailable(source, "it has no tokenizer.json")
-        return _load(folder)
+        return _load(folder, rebuild)
     except TemplateError as error:
         raise TokenizerUnavailable(source, f"its chat template is not valid Jinja: {error}") from None
     except (OSError, ValueError, TypeError, LookupError, AttributeError, RuntimeError) as error:
@@ -63,7 +69,7 @@ def _folder(source: str) -> Path:
         return folder
     if is_path(source):
         raise TokenizerUnavailable(source, "there is no such folder here")
-    # It takes a while to import, and a folder does not need it.
+    # The Hub's client is slow to import, and a folder does not need it.
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
@@ -74,13 +80,15 @@ def _folder(source: str) -> Path:
         raise TokenizerUnavailable(source, f"it is no folder, and the Hub said: {_first_line(error)}") from None
 
 
-def _load(folder: Path) -> ModelTokenizer:
+def _load(folder: Path, rebuild: bool) -> ModelTokenizer:
     config = _read_json(folder / "special_tokens_map.json") | _read_json(folder / "tokenizer_config.json")
     model_config = _read_json(folder / "config.json")
     names = (name for name in (*_USUAL_SPECIAL_TOKENS, *config) if name.endswith("_token"))
     special = {name: text for name in names if (text := _token_text(config.get(name)))}
     description = (folder / "tokenizer.json").read_text(encoding="utf-8")
-    tokenizer = Tokenizer.from_str(as_engines_load_it(description, config, model_config.get("model_type")))
+    if rebuild:
+        description = as_transformers_loads_it(description, config, model_config.get("model_type"))
+    tokenizer = Tokenizer.from_str(description)
     tokenizer.padding = tokenizer.truncation = None
     compiled = _with_configured_tokens(tokenizer, config, special.values())
 
@@ -88,10 +96,19 @@ def _load(folder: Path) -> ModelTokenizer:
     eos_ids = [*(ends if isinstance(ends, list) else [ends]), compiled.token_to_id(special.get("eos_token", ""))]
     return ModelTokenizer(
         compiled,
-        {name: ChatTemplate(text, special) for name, text in _template_sources(folder, config).items()},
+        ChatTemplates({name: ChatTemplate(text, special) for name, text in _template_sources(folder, config).items()}),
         (token for token in eos_ids if isinstance(token, int) and token >= 0),
-        template_is_unused=model_config.get("model_type") in _CHATS_BUILT_IN_CODE,
+        _kinds(folder, model_config),
     )
+
+
+def _kinds(folder: Path, model_config: dict[str, Any]) -> list[str]:
+    kinds = [model_config.get("model_type"), *(model_config.get("architectures") or ())]
+    # A download leaves the weights out, so the file that describes them stands in for them.
+    has_weights = (folder / "params.json").is_file() or any(folder.glob("consolidated*.safetensors"))
+    if has_weights and ((folder / "tekken.json").is_file() or any(folder.glob("tokenizer.model.v*"))):
+        kinds.append(MISTRAL_FORMAT)
+    return [kind for kind in kinds if isinstance(kind, str)]
 
 
 def _with_configured_tokens(tokenizer: Tokenizer, config: dict[str, Any], named: Iterable[str]) -> CompiledTokenizer:
@@ -121,12 +138,13 @@ def _token_text(token: object) -> str | None:
 
 def _template_sources(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     files = {"default": folder / "chat_template.jinja", "tool_use": folder / "additional_chat_templates/tool_use.jinja"}
-    if sources := {name: path.read_text(encoding="utf-8") for name, path in files.items() if path.is_file()}:
-        return sources
-    stated = _read_json(folder / "chat_template.json").get("chat_template") or config.get("chat_template") or []
-    if isinstance(stated, str):
-        return {"default": stated}
-    return {entry["name"]: entry["template"] for entry in stated if entry["name"] in files}
+    sources = {name: path.read_text(encoding="utf-8") for name, path in files.items() if path.is_file()}
+    if not sources and (stated := config.get("chat_template")):
+        entries = [{"name": "default", "template": stated}] if isinstance(stated, str) else stated
+        sources = {entry["name"]: entry["template"] for entry in entries if entry["name"] in files}
+    if processor := _read_json(folder / "chat_template.json").get("chat_template"):
+        sources = {"default": processor, **sources, "processor": processor}
+    return sources
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """One model's tokenizer and chat templates."""
 
+import math
 from array import array
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import count
 
 from tokenizers import CompiledTokenizer, DecodeStream
@@ -9,11 +10,13 @@ from tokenizers import CompiledTokenizer, DecodeStream
 from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.boundaries import safe_marks
 from warmpod_indexer.tokens.buffers import id_bytes
-from warmpod_indexer.tokens.conversation import template_arguments
-from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, too_long
-from warmpod_indexer.tokens.template import ChatTemplate
-from warmpod_indexer.tokens.truncation import truncation
+from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, TooLargeToRender, switch, too_long
+from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
+from warmpod_indexer.tokens.template import ChatTemplates
+from warmpod_indexer.tokens.truncation import Truncation, truncation
 
+# The tokenizer takes over 30 times a word's size while it works, and a text without spaces is one word.
+_MAX_PIECE_BYTES = 2**22
 _serials = count()
 
 
@@ -21,42 +24,51 @@ class ModelTokenizer:
     """Immutable, so threads can share it. Long texts are encoded without holding the interpreter."""
 
     def __init__(
-        self,
-        compiled: CompiledTokenizer,
-        templates: Mapping[str, ChatTemplate],
-        eos_ids: Iterable[int],
-        *,
-        template_is_unused: bool = False,
+        self, compiled: CompiledTokenizer, templates: ChatTemplates, eos_ids: Iterable[int], kinds: Iterable[str] = ()
     ) -> None:
-        """`templates` are named as on the Hub: `default`, and perhaps `tool_use`."""
         self._compiled = compiled
-        self._templates = templates
+        self.templates = templates
         self.serial = next(_serials)
         """Tells this tokenizer from every other of the process, past ones included."""
         self.eos_ids = frozenset(eos_ids)
         self.vocab_size = compiled.get_vocab_size()
-        self.template_is_unused = template_is_unused
-        """Engines build this model's chats in code, so neither its template nor their /tokenize route is right."""
+        self.kinds = frozenset(kinds)
+        """The model's type and architectures, by which engines choose how to render."""
         self._leading, self._trailing = _special_ids(compiled)
         ends = (compiled.id_to_token(token) or "" for token in self.eos_ids)
-        wanted = "".join([*ends, *(template.source for template in templates.values())])
+        wanted = "".join([*ends, templates.sources])
         self.marks = safe_marks(compiled.added_tokens.values(), wanted)
 
-    def tokenize(self, request: InferenceRequest, max_model_len: int | None = None, index: int = 0) -> TokenIds:
-        """The tokens of a chat, or of a completion's prompt number `index`. Raises `CannotRender`."""
-        source = self.render(request) if request.api is Api.CHAT else request.prompts[index]
-        if not isinstance(source, str):
-            return truncation(request, max_model_len).apply(source)
-        return self.finish(request, [self.encode_piece(source)], max_model_len)
+    def tokenize(
+        self,
+        request: InferenceRequest,
+        max_model_len: int | None = None,
+        index: int = 0,
+        rules: RenderingRules = DEFAULT_RULES,
+        days_ahead: int = 0,
+    ) -> TokenIds:
+        """The tokens of a conversation, or of a completion's prompt number `index`. Raises `CannotRender`."""
+        request = rules.as_chat(request, self.templates)
+        source = (
+            self.render(request, rules, days_ahead=days_ahead) if request.api is Api.CHAT else request.prompts[index]
+        )
+        cut = truncation(request, max_model_len, rules)
+        return self.finish(request, [self.encode_piece(source)], cut) if isinstance(source, str) else cut.apply(source)
 
-    def render(self, request: InferenceRequest) -> str:
-        """A chat's text."""
-        arguments = template_arguments(request)
-        template = self._templates.get("tool_use") if arguments["tools"] is not None else None
-        template = template or self._templates.get("default")
-        if template is None or self.template_is_unused:
-            raise CannotRender("This model has no chat template. Use /v1/completions.", "messages")
-        return template.render(request.fields["messages"], arguments)
+    def render(
+        self,
+        chat: InferenceRequest,
+        rules: RenderingRules = DEFAULT_RULES,
+        deadline: float = math.inf,
+        days_ahead: int = 0,
+    ) -> str:
+        if not self.kinds.isdisjoint(rules.rendered_in_code):
+            raise CannotRender("Engines build this model's chats without a template. Use /v1/completions.", "messages")
+        template, variables = rules.template_input(chat.fields, self.templates)
+        return template.render(variables, deadline, days_ahead)
+
+    def count(self, text: str) -> int:
+        return len(self._compiled.encode(text, add_special_tokens=False))
 
     def encode(self, text: str, add_special_tokens: bool = False) -> TokenIds:
         tokens = array("Q", self.encode_piece(text))
@@ -65,6 +77,8 @@ class ModelTokenizer:
     def encode_piece(self, text: str, max_tokens: int | None = None) -> bytes:
         """The bytes of `encode(text)`. Over `max_tokens`, it raises `ApiError` before it takes memory for them."""
         try:
+            if len(text) > _MAX_PIECE_BYTES // 4 and len(text[: _MAX_PIECE_BYTES + 1].encode()) > _MAX_PIECE_BYTES:
+                raise TooLargeToRender
             encoding = self._compiled.encode(text, add_special_tokens=False)
         except (ValueError, TypeError) as error:
             raise CannotRender(f"The prompt cannot be tokenized: {type(error).__name__}.") from None
@@ -72,12 +86,13 @@ class ModelTokenizer:
             raise too_long(max_tokens)
         return id_bytes(encoding)
 
-    def finish(self, request: InferenceRequest, pieces: Sequence[bytes], max_model_len: int | None) -> TokenIds:
+    def finish(self, request: InferenceRequest, pieces: Sequence[bytes], cut: Truncation) -> TokenIds:
         """Joins encoded pieces, adds the special tokens that the request asks for, and truncates."""
         tokens = _joined(pieces)
-        cut = truncation(request, max_model_len)
-        if request.switch("add_special_tokens", request.api is not Api.CHAT) and (self._leading or self._trailing):
-            if cut.side is None:  # The engine leaves it to the tokenizer, which spares its special tokens.
+        if switch(request.fields, "add_special_tokens", request.api is not Api.CHAT) and (
+            self._leading or self._trailing
+        ):
+            if cut.side is None:  # The tokenizer then truncates, and keeps its special tokens.
                 tokens = cut.apply(tokens, reserve=len(self._leading) + len(self._trailing))
             tokens = self._leading + tokens + self._trailing
         return cut.apply(tokens)
@@ -95,7 +110,7 @@ class ModelTokenizer:
 
 
 def _joined(pieces: Sequence[bytes]) -> TokenIds:
-    """With one allocation: for a long prompt, fresh pages cost more than the copying."""
+    """Allocates once, since for a long prompt the page faults of a second buffer cost more than the copying."""
     if len(pieces) == 1:
         return array("Q", pieces[0])
     tokens, start = array("Q", [0]) * (sum(map(len, pieces)) // 8), 0

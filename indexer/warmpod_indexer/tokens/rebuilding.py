@@ -1,4 +1,4 @@
-"""Where engines do not take tokenizer.json at its word.
+"""The splitting rules that `transformers` puts in place of those in tokenizer.json.
 
 `transformers` 5 keeps only the vocabulary of that file if the config names a class of its own, and builds the steps
 before it afresh. For two classes, popular files say something else: SmolLM2's splits digits off, and those of
@@ -12,7 +12,7 @@ from typing import Any
 _TYPES_BY_CLASS = {"GPT2Tokenizer": (None, "llama", "gpt2", "phi"), "LlamaTokenizer": (None, "llama")}
 
 
-def as_engines_load_it(text: str, config: dict[str, Any], model_type: str | None) -> str:
+def as_transformers_loads_it(text: str, config: dict[str, Any], model_type: str | None) -> str:
     """`text` is tokenizer.json, and `config` is tokenizer_config.json."""
     named = str(config.get("tokenizer_class")).removesuffix("Fast")
     if model_type not in _TYPES_BY_CLASS.get(named, ()) or "auto_map" in config:

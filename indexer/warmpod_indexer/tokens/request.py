@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,6 +15,16 @@ from warmpod_proto.runtime.errors import ApiError
 _DEFAULT_LIMITS = RequestLimits()
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
 _MAX_PROMPTS = 65536
+_GENERATE, _TOKENIZE = "/generate", "/tokenize"
+_GENERATE_MEDIA = ("image_data", "audio_data", "video_data", "input_embeds")
+_MESSAGES_FIELDS = ("system", "stop_sequences", "thinking", "output_config")
+_MESSAGES_BLOCKS = ("tool_use", "tool_result", "image", "redacted_thinking")
+# A small object with its slot in a list, or a key with its value.
+_BYTES_PER_VALUE = 150
+
+Fields = dict[str, Any]
+"""A decoded JSON body."""
+_Body = TypeVar("_Body")
 
 
 class Api(Enum):
@@ -26,7 +36,7 @@ class Api(Enum):
     MESSAGES = "/v1/messages"
 
 
-_APIS = {api.value: api for api in Api}
+_APIS = {api.value: api for api in Api} | {"/v1/messages/count_tokens": Api.MESSAGES, _GENERATE: Api.COMPLETIONS}
 
 
 class CannotRender(ApiError):
@@ -36,12 +46,17 @@ class CannotRender(ApiError):
         super().__init__(400, message, param=param)
 
 
+class TooLargeToRender(CannotRender):
+    def __init__(self) -> None:
+        super().__init__("The prompt is too large to tokenize.")
+
+
 @dataclass(slots=True)
 class InferenceRequest:
     api: Api
     model: str
     body: bytes = field(repr=False)
-    fields: dict[str, Any] = field(repr=False)
+    fields: Fields = field(repr=False)
     """The decoded body, without a completion's `prompt`."""
     prompts: list[str | TokenIds] = field(repr=False)
     """A completion's prompts: one, or a batch. Empty for the other kinds, and for a prompt of embeddings."""
@@ -56,39 +71,52 @@ class InferenceRequest:
     @property
     def max_tokens(self) -> int | None:
         """The limit on the output, under any of its names."""
-        limits = map(self.fields.get, _OUTPUT_LIMITS)
+        sampling = self.fields.get("sampling_params")
+        limits = [*map(self.fields.get, _OUTPUT_LIMITS), isinstance(sampling, dict) and sampling.get("max_new_tokens")]
         return next((limit for limit in limits if type(limit) is int and 0 <= limit < 2**31), None)
 
     @property
-    def reads_cache(self) -> bool:
-        """Engines skip their cache when they owe the prompt's own log probabilities."""
-        fields = self.fields
-        if fields.get("prompt_logprobs") is not None:
-            return False
-        if not fields.get("echo"):
-            return True
-        # On a chat, vLLM takes them from `top_logprobs`, which is 0 when left out.
-        return (fields.get("top_logprobs", 0) if self.api is Api.CHAT else fields.get("logprobs")) is None
+    def parsed_bytes(self) -> int:
+        """The most memory that `fields` and `prompts` take. One emoji makes Python keep a text in 4 bytes a letter."""
+        return 4 * len(self.body) + _BYTES_PER_VALUE * self.values
 
-    def switch(self, name: str, default: bool) -> bool:
-        value = self.fields.get(name)
-        if value is not None and not isinstance(value, bool):
-            raise CannotRender(f"`{name}` must be true or false.", name)
-        return default if value is None else value
+    @property
+    def continues_stored_response(self) -> bool:
+        return self.api is Api.RESPONSES and self.fields.get("previous_response_id") is not None
+
+    @property
+    def may_be_truncated(self) -> bool:
+        return self.fields.get("truncate_prompt_tokens") is not None or self.fields.get("truncation") == "auto"
+
+
+def switch(fields: Fields, name: str, default: bool) -> bool:
+    value = fields.get(name)
+    if value is not None and not isinstance(value, bool):
+        raise CannotRender(f"`{name}` must be true or false.", name)
+    return default if value is None else value
+
+
+def validated(fields: Fields, kind: type[_Body]) -> _Body:
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise CannotRender(f"The body is not supported: {str(error)[:200]}.") from None
 
 
 def parse_request(
     path: str, body: bytes, limits: RequestLimits = _DEFAULT_LIMITS, default_model: str | None = None
 ) -> InferenceRequest:
-    """On a path that is no `Api`, such as /tokenize, a body with `messages` is a chat and any other a completion."""
+    """On a path that is no `Api`, such as /v1/score, the body tells which API it is of."""
     api, prompts = _APIS.get(path), []
     if api is None or api is Api.COMPLETIONS:
         raw = json_limits.raw_fields(body, limits.max_json_depth)
-        prompt = bytes(raw.pop("prompt", b"null"))
+        names = ("text", "input_ids") if path == _GENERATE else ("prompt", "content") if api is None else ("prompt",)
+        given = [text for name in names if (text := bytes(raw.pop(name, b"null"))) != b"null"]
         fields, values = json_limits.decode(msgspec.json.encode(raw), limits.max_json_depth)
-        api = api or (Api.COMPLETIONS if fields.get("messages") is None else Api.CHAT)
-        if api is Api.COMPLETIONS and fields.get("prompt_embeds") is None:
-            prompts = _prompts(prompt, limits)
+        api = api or _api_of(fields, path, has_prompt=bool(given))
+        unreadable = _GENERATE_MEDIA if path == _GENERATE else ("prompt_embeds",)
+        if api is Api.COMPLETIONS and all(fields.get(name) is None for name in unreadable):
+            prompts = _prompts(given[0] if given else b"", limits)
     else:
         fields, values = json_limits.decode(body, limits.max_json_depth)
         if not isinstance(fields, dict):
@@ -98,7 +126,7 @@ def parse_request(
         raise ApiError(400, "`messages` must be a list of at least one message.", param="messages")
     if not isinstance(salt := fields.get("cache_salt"), str | None):
         raise ApiError(400, "`cache_salt` must be a text.", param="cache_salt")
-    return InferenceRequest(api, model, body, fields, prompts, salt or None, values)
+    return InferenceRequest(api, model, body, fields, prompts, salt or None, values + len(prompts))
 
 
 def parse_model(body: bytes, limits: RequestLimits = _DEFAULT_LIMITS) -> str | None:
@@ -114,6 +142,37 @@ def check_length(tokens: int, limits: RequestLimits) -> None:
 
 def too_long(limit: int) -> ApiError:
     return ApiError(400, f"The prompt is over the limit of {limit:,} tokens.", code="context_length_exceeded")
+
+
+def _api_of(fields: Fields, path: str, has_prompt: bool) -> Api:
+    if path == _TOKENIZE:
+        return Api.COMPLETIONS if fields.get("messages") is None else Api.CHAT
+    if (named := fields.get("api")) is not None:
+        if not isinstance(named, str) or named.upper() not in Api.__members__:
+            raise ApiError(400, "`api` must be chat, completions, messages or responses.", param="api")
+        return Api[named.upper()]
+    if fields.get("messages") is not None:
+        return Api.MESSAGES if _is_messages_body(fields) else Api.CHAT
+    return Api.COMPLETIONS if has_prompt or fields.get("input") is None else Api.RESPONSES
+
+
+def _is_messages_body(fields: Fields) -> bool:
+    """Whether it has something that only the Messages API has, and nothing that only a chat has."""
+    tools, messages = _objects(fields.get("tools")), _objects(fields["messages"])
+    if any("function" in tool for tool in tools) or any(
+        "tool_calls" in message or message.get("role") in ("tool", "developer") for message in messages
+    ):
+        return False
+    blocks = (block for message in messages for block in _objects(message.get("content")))
+    return (
+        any(fields.get(name) is not None for name in _MESSAGES_FIELDS)
+        or any("input_schema" in tool for tool in tools)
+        or any(block.get("type") in _MESSAGES_BLOCKS or "signature" in block for block in blocks)
+    )
+
+
+def _objects(value: object) -> list[Fields]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def _model(model: object, default: str | None) -> str:

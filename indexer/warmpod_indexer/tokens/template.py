@@ -1,49 +1,102 @@
-"""A model's chat template."""
+"""A model's chat templates."""
 
-from collections.abc import Collection, Mapping
-from typing import Any
+import math
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 from jinja2 import nodes
 
-from warmpod_indexer.tokens.conversation import Message, conversation
-from warmpod_indexer.tokens.request import CannotRender
-from warmpod_indexer.tokens.sandbox import ChatEnvironment
+from warmpod_indexer.tokens.content_format import is_content, loops_over_content
+from warmpod_indexer.tokens.request import CannotRender, TooLargeToRender
+from warmpod_indexer.tokens.sandbox import DEADLINE, ChatEnvironment, OutOfTime, bare_environment, strftime_now
 
+Message = dict[str, Any]
+
+# Python keeps up to 4 bytes a character, and a template copies its text several times.
+MAX_CHARACTERS = 2**23
 # Marks where the final message ends. The space shows whether the template trims it.
 _END_MARK = "END_OF_THE_FINAL_MESSAGE "
 
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        """Raises `jinja2.TemplateError` if the source is no template."""
+        """Raises `jinja2.TemplateError` if the source is no template. Compiling is slow, so all of it is done here."""
         environment = ChatEnvironment()
+        tree = environment.parse(source)
         self.source = source
+        self.wants_parts = loops_over_content(tree)
+        self._loops = [loop.iter for loop in tree.find_all(nodes.For)]
+        self.knows_developer = "'developer'" in source or '"developer"' in source
+        self.takes_later_system_messages = _takes_later_system_messages(source)
         self._special_tokens = special_tokens
-        self._as_parts = _loops_over_content(environment.parse(source))
-        self._knows_developer = "'developer'" in source or '"developer"' in source
-        self._template = environment.from_string(source)
-        self._template.globals = dict(self._template.globals)  # A ChainMap, which each rendering would flatten.
+        self._template = environment.with_deadline(source)
 
-    def render(self, messages: list[Any], arguments: Mapping[str, Any]) -> str:
-        shaped = conversation(messages, as_parts=self._as_parts, knows_developer=self._knows_developer)
-        variables = {**self._special_tokens, **arguments, "messages": shaped}
-        continues = variables.pop("continue_final_message", False)
-        if continues:
-            shaped[-1] = _marked(shaped[-1])
+    def loops_over_content_of(self, *variables: str) -> bool:
+        return any(is_content(loop, variables) for loop in self._loops)
+
+    def render(self, variables: Mapping[str, Any], deadline: float = math.inf, days_ahead: int = 0) -> str:
+        """Raises `CannotRender`, or `OutOfTime` once the monotonic clock passes `deadline`."""
+        variables = {**self._special_tokens, **variables, DEADLINE: deadline}
+        if days_ahead:
+            variables["strftime_now"] = partial(strftime_now, days_ahead=days_ahead)
+        if continues := variables.pop("continue_final_message", False):
+            variables["messages"] = _with_end_mark(variables["messages"])
+        pieces, length = [], 0
         try:
-            text = self._template.render(variables)
+            for piece in self._template.generate(variables):
+                pieces.append(piece)
+                if (length := length + len(piece)) > MAX_CHARACTERS:
+                    raise TooLargeToRender
+        except (OutOfTime, TooLargeToRender):
+            raise
         except Exception as error:  # A template can raise anything.
             raise CannotRender(f"The chat template refused the messages: {str(error)[:200]}", "messages") from None
+        text = "".join(pieces)
         return _up_to_mark(text) if continues else text
 
 
-def _marked(message: Message) -> Message:
-    content = message["content"]
+class TemplateInput(NamedTuple):
+    template: ChatTemplate
+    variables: dict[str, Any]
+
+
+class ChatTemplates:
+    def __init__(self, named: Mapping[str, ChatTemplate]) -> None:
+        """The names are `default` and `tool_use`, as on the Hub, and `processor` for that of chat_template.json."""
+        self._named = named
+        self.sources = "".join(template.source for template in named.values())
+        self.print_date = "strftime_now" in self.sources
+
+    def first(self, *names: str) -> ChatTemplate:
+        """The first of them that the model has. Raises `CannotRender` if it has none."""
+        for name in names:
+            if template := self._named.get(name):
+                return template
+        raise CannotRender("This model has no chat template. Use /v1/completions.", "messages")
+
+
+NO_TEMPLATES = ChatTemplates({})
+
+
+def _takes_later_system_messages(source: str) -> bool:
+    messages = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+    try:
+        bare_environment().from_string(source).render(messages=messages, add_generation_prompt=False)
+    except Exception:  # A template can raise anything.
+        return False
+    return True
+
+
+def _with_end_mark(messages: list[Message]) -> list[Message]:
+    content = messages[-1]["content"] if messages else None
     if isinstance(content, str):
-        return message | {"content": content + _END_MARK}
-    if not content:
+        content += _END_MARK
+    elif content and "text" in content[-1]:
+        content = [*content[:-1], content[-1] | {"text": content[-1]["text"] + _END_MARK}]
+    else:
         raise CannotRender("The final message has no text to continue.", "continue_final_message")
-    return message | {"content": [*content[:-1], content[-1] | {"text": content[-1]["text"] + _END_MARK}]}
+    return [*messages[:-1], messages[-1] | {"content": content}]
 
 
 def _up_to_mark(text: str) -> str:
@@ -51,51 +104,3 @@ def _up_to_mark(text: str) -> str:
     if not mark:
         raise CannotRender("The chat template leaves out the message to continue.", "continue_final_message")
     return before if after.startswith(" ") else before.rstrip()
-
-
-def _loops_over_content(tree: nodes.Template) -> bool:
-    """Whether vLLM would take the template for one that wants content as a list of parts."""
-    lists = {"messages"}
-    assignments = [(node.target, node.node) for node in tree.find_all(nodes.Assign)]
-    while aliases := {to.name for to, of in assignments if isinstance(to, nodes.Name) and _names(of, lists)} - lists:
-        lists |= aliases
-    loops = list(tree.find_all(nodes.For))
-    items = {loop.target.name for loop in loops if isinstance(loop.target, nodes.Name) and _names(loop.iter, lists)}
-
-    # The variables that hold a message's content: in a macro, the parameters that it is passed to.
-    holders: dict[int, set[str]] = {}
-    for macro in tree.find_all(nodes.Macro):
-        parameters = set()
-        for call in tree.find_all(nodes.Call):
-            if isinstance(call.node, nodes.Name) and call.node.name == macro.name:
-                passed = [*zip((name.name for name in macro.args), call.args, strict=False)]
-                passed += [(keyword.key, keyword.value) for keyword in call.kwargs]
-                parameters |= {name for name, value in passed if _is_content(value, items)}
-        holders |= {id(loop): parameters for loop in macro.find_all(nodes.For)}
-    return any(
-        _is_content(loop.iter, items)
-        or (isinstance(loop.iter, nodes.Name) and loop.iter.name in holders.get(id(loop), {"content"}))
-        for loop in loops
-    )
-
-
-def _unwrapped(node: nodes.Node | None) -> nodes.Node | None:
-    """`x` of `x | filter`, `x is test` and `x[1:]`."""
-    while isinstance(node, nodes.Filter | nodes.Test) or (
-        isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Slice)
-    ):
-        node = node.node
-    return node
-
-
-def _names(node: nodes.Node, names: Collection[str]) -> bool:
-    return isinstance(inner := _unwrapped(node), nodes.Name) and inner.name in names
-
-
-def _is_content(node: nodes.Node, messages: Collection[str]) -> bool:
-    match _unwrapped(node):
-        case nodes.Getattr(node=nodes.Name(name=name), attr="content"):
-            return name in messages
-        case nodes.Getitem(node=nodes.Name(name=name), arg=nodes.Const(value="content")):
-            return name in messages
-    return False

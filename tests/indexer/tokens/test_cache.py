@@ -12,7 +12,7 @@ from warmpod_indexer.tokens.cache import TokenCache
 from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_indexer.tokens.template import ChatTemplate
+from warmpod_indexer.tokens.template import ChatTemplate, ChatTemplates
 from warmpod_proto.runtime.errors import ApiError
 
 LETTERS = "ab<>| \nA▁é"
@@ -56,7 +56,7 @@ def tiny_tokenizer(family, added):
     tokenizer = Tokenizer.from_str(json.dumps(description))
     tokenizer.add_tokens(added)
     template = ChatTemplate("".join(token.content for token in added), {})
-    return ModelTokenizer(tokenizer.compile(), {"default": template}, ())
+    return ModelTokenizer(tokenizer.compile(), ChatTemplates({"default": template}), ())
 
 
 def through(cache, tokenizer, text, salt=None):

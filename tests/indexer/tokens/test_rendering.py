@@ -17,15 +17,21 @@ from tests.support.chats import (
     said,
 )
 from tests.support.models import SMOLLM2
+from warmpod_indexer.tokens.conversation import template_input
 from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.estimate import estimated_tokens
 from warmpod_indexer.tokens.loading import TokenizerUnavailable, load_tokenizer
 from warmpod_indexer.tokens.request import CannotRender, parse_request
-from warmpod_indexer.tokens.template import ChatTemplate
+from warmpod_indexer.tokens.template import ChatTemplate, ChatTemplates
 
 
 def request(**fields):
     return parse_request("/tokenize", json.dumps(fields).encode(), default_model="m")
+
+
+def rendered(source, messages, **options):
+    template, variables = template_input({"messages": messages}, ChatTemplates({"default": ChatTemplate(source, {})}))
+    return template.render(variables, **options)
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +62,7 @@ def test_every_feature_renders_as_real_vllm_rendered_it(tokenizers, template):
     [
         ({"messages": [said("user", "STOP")]}, "takes no orders"),
         ({"messages": [said("user", [{"type": "input_audio"}])]}, "'input_audio' is not supported"),
-        ({"messages": [said("assistant", "", tool_calls=[call("[" + "0," * 600_000)])]}, "over 500,000 JSON values"),
+        ({"messages": [said("assistant", "", tool_calls=[call("[" + "0," * 600_000)])]}, "over 100,000 JSON values"),
         ({"messages": [QUESTION], "chat_template": "{{ 1 }}"}, "its own chat template"),
         ({"messages": [QUESTION], "continue_final_message": True}, "needs `add_generation_prompt` false"),
         ({"messages": [QUESTION], "truncate_prompt_tokens": -1}, "context length is not known"),
@@ -104,7 +110,7 @@ def test_any_json_is_rendered_or_declined_and_can_be_estimated(tokenizers, messa
 )
 def test_a_template_stays_in_its_sandbox(source):
     with pytest.raises(CannotRender):
-        ChatTemplate(source, {}).render([QUESTION], {})
+        rendered(source, [QUESTION])
 
 
 @pytest.mark.parametrize(
@@ -121,7 +127,7 @@ def test_a_template_stays_in_its_sandbox(source):
 )
 def test_content_comes_as_parts_only_to_a_template_that_loops_over_it(source, as_parts):
     wanted = "{'type': 'text', 'text': 'Hi'}" if as_parts else "Hi"
-    assert ChatTemplate(source, {}).render([said("user", "Hi")], {}) == wanted
+    assert rendered(source, [said("user", "Hi")]) == wanted
 
 
 @given(st.text(st.characters(codec="utf-8")))

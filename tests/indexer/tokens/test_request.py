@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from warmpod_indexer.tokens import json_limits
 from warmpod_indexer.tokens.request import Api, parse_model, parse_request
+from warmpod_indexer.tokens.rules import DEFAULT_RULES
 from warmpod_indexer.tokens.settings import RequestLimits, TokenizerChoice, TokenSettings
 from warmpod_proto.runtime.errors import ApiError, UsageError
 
@@ -105,7 +106,7 @@ def test_what_the_router_reads():
     ],
 )
 def test_prompt_logprobs_skip_the_cache(fields, reads):
-    assert parse(COMPLETIONS, prompt="a", **fields).reads_cache is reads
+    assert DEFAULT_RULES.reads_cache(parse(COMPLETIONS, prompt="a", **fields)) is reads
 
 
 def test_the_model_alone():

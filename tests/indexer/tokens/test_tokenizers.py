@@ -19,9 +19,10 @@ from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.keys import prompt_keys
 from warmpod_indexer.pods import PodSpec, ServedModels
 from warmpod_indexer.prompt import MediaSpan
-from warmpod_indexer.tokens import shelf
+from warmpod_indexer.tokens import registry as tokenizer_registry
 from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
+from warmpod_indexer.tokens.registry import TokenizerRegistry
 from warmpod_indexer.tokens.settings import TokenizerChoice, TokenSettings
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.addresses import Address
@@ -98,7 +99,7 @@ async def test_aliases_and_adapters_use_the_tokenizer_that_the_pod_loaded(tokens
 
 async def test_a_name_from_a_request_is_never_loaded(tokens, start, monkeypatch):
     loaded = []
-    monkeypatch.setattr(shelf, "load_tokenizer", loaded.append)
+    monkeypatch.setattr(tokenizer_registry, "load_tokenizer", lambda source, _: loaded.append(source))
     reader = await tokens(await start(worker()))
     for model in (str(smol_folder()), "some/model"):
         assert (await reader.prompt(model=model, **HI)).estimated
@@ -107,14 +108,14 @@ async def test_a_name_from_a_request_is_never_loaded(tokens, start, monkeypatch)
 
 def test_where_a_tokenizer_is_looked_for():
     served = ServedModels(("chat", "org/name", "/a/b"), "/models/x", {"lora": None})
-    assert shelf.sources_of("lora", served, ()) == ("/models/x", "org/name")
-    assert shelf.sources_of("lora", served, [TokenizerChoice("org/name", "./here")]) == ("./here",)
-    assert shelf.sources_of("chat", served, [TokenizerChoice("chat", "engine")]) == ()
+    assert TokenizerRegistry(()).sources("lora", served) == ("/models/x", "org/name")
+    assert TokenizerRegistry([TokenizerChoice("org/name", "./here")]).sources("lora", served) == ("./here",)
+    assert TokenizerRegistry([TokenizerChoice("chat", "engine")]).sources("chat", served) == ()
 
 
 async def test_a_slow_load_holds_no_request_up(tokens, start, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr(shelf, "load_tokenizer", lambda _: release.wait() and demo_tokenizer())
+    monkeypatch.setattr(tokenizer_registry, "load_tokenizer", lambda *_: release.wait() and demo_tokenizer())
     reader = await tokens(await start(worker()))
     assert (await reader.prompt(**HI)).tokens.tolist() == HI_IDS
     assert (reader.way("engine"), reader.way("local")) == (1, 0)
@@ -140,16 +141,16 @@ async def test_tokenize_is_given_what_it_has_no_fields_for(tokens, start):
     seen = []
     reader = await tokens(await start(front(await start(worker()), hidden=("/render",), seen=seen)), source="engine")
     messages = [QUESTION, said("assistant", "At 6.", reasoning_content="Hm.")]
-    for _ in range(2):
+    for _ in range(3):
         await reader.prompt(messages=messages, tools=[TOOL], reasoning_effort="none", documents=[{"text": "d"}])
-    assert [path for path, _ in seen] == [f"{CHAT}/render", "/tokenize", "/tokenize"]
+    assert [path for path, _ in seen] == [f"{CHAT}/render", "/tokenize"] * 2 + ["/tokenize"]
     body = seen[-1][1]
     assert (body["tools"], body["messages"][1]["reasoning"]) == ([TOOL], "Hm.")
     wanted = {"reasoning_effort": "none", "enable_thinking": False, "documents": [{"text": "d"}]}
     assert body["chat_template_kwargs"] == wanted
 
 
-async def test_media_and_other_apis_go_to_the_render_routes(tokens, start):
+async def test_media_goes_to_the_render_routes(tokens, start):
     places = {"image": [{"offset": 3, "length": 2}], "audio": [{"offset": 1, "length": 1}]}
     features = {"mm_hashes": {"image": ["i"], "audio": ["a"]}, "mm_placeholders": places}
     answers = {
@@ -159,8 +160,8 @@ async def test_media_and_other_apis_go_to_the_render_routes(tokens, start):
     reader = await tokens(await start(front(await start(worker()), answers=answers, seen=(seen := []))))
     requests = [
         (CHAT, {"messages": [said("user", [PICTURE])]}),
-        ("/v1/responses", {"input": "Hi"}),
-        ("/v1/messages", HI),
+        ("/v1/responses", {"input": [said("user", [{"type": "input_image", "image_url": "x"}])]}),
+        ("/v1/messages", {"messages": [said("user", [{"type": "image", "source": {}}])]}),
     ]
     for path, fields in requests:
         prompt = await reader.prompt(path, **fields)

@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from warmpod_indexer.tokens.demo import DEMO_MODEL
 from warmpod_indexer.tokens.model import ModelTokenizer
-from warmpod_indexer.tokens.request import Api, InferenceRequest, parse_request
+from warmpod_indexer.tokens.request import Api, InferenceRequest, parse_request, switch
 from warmpod_proto.runtime.addresses import Endpoint
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response, openai_errors
@@ -100,7 +100,7 @@ class Routes:
         if len(request.prompts) > 1:
             raise ApiError(400, "`prompt` must be one text.", param="prompt")
         tokenizer, (tokens,) = await self._prompts.tokenize(request)
-        spelled = request.switch("return_token_strs", False)
+        spelled = switch(request.fields, "return_token_strs", False)
         if spelled and request.prompts and not isinstance(request.prompts[0], str):
             raise ApiError(400, "`prompt` must be one text.", param="prompt")
         return json_response(
