@@ -1,4 +1,4 @@
-"""The CPU time that the router's decision core takes per request, from choice to finish, by policy and fleet size.
+"""The CPU time that the router's scheduler takes per request, from choice to finish, by policy and fleet size.
 
 Prompts have 12,000 tokens, of which every pod holds the first 2,000. Each pod has five requests in flight.
 """
@@ -7,39 +7,38 @@ import argparse
 import random
 import time
 from array import array
-from collections import deque
-from typing import get_args
 
 from benchmarks.measure import print_table
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodScore, PodState
-from warmpod_router.decision.dispatcher import Dispatcher
-from warmpod_router.decision.request import Request, Usage
-from warmpod_router.decision.settings import DecisionSettings, PolicyName
+from warmpod_router.scheduling.messages import Finished, FirstToken, KeyedPrompt, PodChanged, Submit, Usage
+from warmpod_router.scheduling.policies import POLICIES
+from warmpod_router.scheduling.scheduler import FleetScheduler
+from warmpod_router.scheduling.settings import SchedulerSettings
 
 TOKENS, SHARED_TOKENS, IN_FLIGHT_PER_POD = 12_000, 2000, 5
 
 
 def microseconds_per_request(policy, pod_count, requests):
     dice = random.Random(0)
-    dispatcher = Dispatcher(DecisionSettings(policy=policy, max_held=0), wake=lambda at: None, seed=0)
     pods = dict.fromkeys(f"10.0.{number // 256}.{number % 256}:8000" for number in range(pod_count))
+    scheduler = FleetScheduler(SchedulerSettings(policy=policy, max_held=0), lambda leg: leg.subset or pods, seed=0)
     scores = [PodScore(pod, 0, SHARED_TOKENS, {"gpu": SHARED_TOKENS}, PodState.EXACT, 1) for pod in pods]
     for pod in pods:
-        dispatcher.set_pod(pod)
-    in_flight, now, spent = deque(), 0.0, 0.0
+        scheduler.handle(PodChanged(pod, "model", {0: None}), 0.0)
+    now, spent = 0.0, 0.0
     filling = [[score] for score in scores] * IN_FLIGHT_PER_POD
-    for offered in filling + [scores] * requests:
+    for leg, offered in enumerate(filling + [scores] * requests):
         now += 1 / pod_count
         tokens = array("Q", bytes(8 * TOKENS))
         tokens[SHARED_TOKENS] = dice.getrandbits(60)
-        candidates = pods if offered is scores else {offered[0].pod}
-        request = Request(prompt=Prompt("model", tokens), scores=offered, candidates=candidates, stream=True)
+        subset = None if offered is scores else frozenset([offered[0].pod])
         started = time.process_time()
-        in_flight.append(dispatcher.choose(request, now))
-        in_flight[-1].first_byte(now + 0.6)
+        prompt = KeyedPrompt.of(Prompt("model", tokens), "model", None, 16)
+        scheduler.handle(Submit(leg=leg, prompt=prompt, scores=offered, subset=subset, stream=True), now)
+        scheduler.handle(FirstToken(leg), now + 0.6)
         if offered is scores:
-            in_flight.popleft().finish(now, Usage(TOKENS, 200, SHARED_TOKENS))
+            scheduler.handle(Finished(leg - len(filling), Usage(TOKENS, 200, SHARED_TOKENS)), now)
             spent += time.process_time() - started
     return round(spent / requests * 1e6)
 
@@ -51,7 +50,7 @@ def main():
     arguments = parser.parse_args()
     rows = [
         [policy, *(microseconds_per_request(policy, pods, arguments.requests) for pods in arguments.pods)]
-        for policy in get_args(PolicyName)
+        for policy in POLICIES
     ]
     print_table("Microseconds of CPU per request", ["Policy", *(f"{pods} pods" for pods in arguments.pods)], rows)
 

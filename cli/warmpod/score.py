@@ -17,8 +17,8 @@ from warmpod_indexer.scores import PodState, Scores
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.security import ClientTls, read_file, read_secret
 from warmpod_proto.runtime.settings import Settings
-from warmpod_router.decision.explanation import Explanation
-from warmpod_router.tenants import tenant_salt
+from warmpod_router.protocol.bodies import tenant_salt
+from warmpod_router.scheduling.explanation import Explanation
 
 if TYPE_CHECKING:
     from warmpod import Client

@@ -1,14 +1,13 @@
 """`warmpod router`: puts the parts together, and takes them apart in the order that lets requests finish."""
 
 import asyncio
-import dataclasses
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
+from prometheus_client import CollectorRegistry, ProcessCollector
 
 from warmpod_indexer.api.grpc import serve_grpc
 from warmpod_indexer.api.http import admin_app, read_body, serve_admin
@@ -18,24 +17,29 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.tokens.tokenizers import Tokenizers
+from warmpod_proto.runtime.errors import model_not_found
 from warmpod_proto.runtime.http import json_response, listening
 from warmpod_proto.runtime.rpc import grpc_listening
 from warmpod_proto.runtime.security import BearerTokens
+from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_proto.runtime.tracing import tracing
-from warmpod_router.dispatch import Dispatch
-from warmpod_router.intake import Intake
-from warmpod_router.metrics import RouterMetrics
-from warmpod_router.outcomes import Outcomes
-from warmpod_router.picker import Picker
+from warmpod_router.lifecycle.authenticator import Authenticator
+from warmpod_router.lifecycle.intake import BLOCK_SIZE, Intake
+from warmpod_router.lifecycle.metrics import RouterMetrics
+from warmpod_router.lifecycle.outcomes import Outcomes
+from warmpod_router.lifecycle.pipeline import Pipeline
+from warmpod_router.lifecycle.watchdog import Watchdog
+from warmpod_router.live.driver import Driver
+from warmpod_router.live.eligibility import Eligibility
+from warmpod_router.live.membership import Membership
+from warmpod_router.live.outliers import OutlierDetector
+from warmpod_router.live.peers import PeerRouters
+from warmpod_router.protocol.errors import no_pod
 from warmpod_router.proxy.app import Proxy
-from warmpod_router.proxy.relay import Relay, Timeouts
 from warmpod_router.proxy.upstream import Upstream
+from warmpod_router.scheduling.scheduler import FleetScheduler
 from warmpod_router.settings import RouterSettings
-from warmpod_router.shared_load import LoadSharing
-from warmpod_router.status import StatusBoard
-from warmpod_router.strikes import Strikes
-from warmpod_router.tenants import Door
-from warmpod_router.watchdog import Watchdog
+from warmpod_router.status.board import StatusBoard
 
 log = logging.getLogger(__name__)
 
@@ -44,49 +48,48 @@ _LAST_REPLIES_SECONDS = 1.0
 
 
 @asynccontextmanager
-async def serve(settings: RouterSettings) -> AsyncIterator[Picker]:
+async def serve(settings: RouterSettings) -> AsyncIterator["Router"]:
     async with AsyncExitStack() as stack:
-        router = _Router(settings, stack)
+        router = Router(settings, stack)
         await router.start()
         try:
-            yield router.picker
+            yield router
             await router.drain()
         finally:
-            router.watchdog.interrupt_all()
+            router.pipeline.watchdog.interrupt_all()
 
 
-class _Router:
+class Router:
     def __init__(self, settings: RouterSettings, stack: AsyncExitStack) -> None:
         self._settings = settings
         self._stack = stack
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._tracer = stack.enter_context(tracing(settings, "warmpod-router"))
-        self._fleet = Fleet(settings, self._registry)
-        self._door = Door(BearerTokens.from_file(settings.api_key_file, "--api-key-file"), settings.salt_by_key)
-        self.watchdog = Watchdog()
+        self._tasks = BackgroundTasks()
+        self.fleet = Fleet(settings, self._registry)
+        keys = BearerTokens.from_file(settings.api_key_file, "--api-key-file")
+        self._authenticator = Authenticator(keys, settings.salt_by_key, self.fleet.api_key)
 
     async def start(self) -> None:
-        settings, fleet, registry, enter = self._settings, self._fleet, self._registry, self._stack.enter_async_context
+        settings, fleet, registry, enter = self._settings, self.fleet, self._registry, self._stack.enter_async_context
         indexer = None if settings.indexer else await enter(Indexer(settings, fleet, registry))
-        scorer: Scorer = await enter(RemoteScorer(settings, registry)) if indexer is None else indexer
+        self.scorer: Scorer = await enter(RemoteScorer(settings, registry)) if indexer is None else indexer
         tokenizers = await enter(Tokenizers(settings, fleet, registry))
-        board = self._assemble(scorer, tokenizers)
+        self._assemble(tokenizers)
         await enter(fleet)
-        self._scoring = Scoring(settings, scorer, tokenizers, fleet)
-        await enter(_running(self.watchdog.run()))
-        await enter(_running(self.picker.dispatch.run()))
+        self._scoring = Scoring(settings, self.scorer, tokenizers, fleet)
+        await enter(self._tasks)
+        for part in (self.pipeline.watchdog, self.pipeline.driver, self.pipeline.intake.membership):
+            self._tasks.start(part.run())
         if settings.redis:
-            sharing = LoadSharing(settings, self.picker.dispatch.dispatcher)
-            peers = Gauge("warmpod_router_peers", "Other routers whose load is known.", registry=registry)
-            peers.set_function(sharing.peer_count)
-            await enter(_running(sharing.run()))
+            self._tasks.start(PeerRouters(settings, self.pipeline.driver, registry).run())
         if indexer is not None and settings.grpc:
             await enter(serve_grpc(settings, settings.grpc, self._scoring, indexer, registry, self._tracer))
         await self._open_gateway_port()
         await self._open_inference_port()
-        # This one comes last, so that once /healthz answers, every port does.
-        await self._open_admin_port(board)
+        # The admin port comes last, so that once /healthz answers, every port does.
+        await self._open_admin_port()
         scheme = "https" if settings.tls_cert_file else "http"
         log.info(
             "routing on %s://%s, with status and metrics on %s://%s", scheme, settings.listen, scheme, settings.admin
@@ -94,42 +97,32 @@ class _Router:
         if not (settings.pod or settings.selector or settings.dns):
             log.warning("there is no pod to route to: name some with --pod, --selector or --dns")
 
-    def _assemble(self, scorer: Scorer, tokenizers: Tokenizers) -> StatusBoard:
-        settings, fleet = self._settings, self._fleet
-        dispatch = Dispatch(settings, fleet, scorer, settings.indexer_timeout)
-        dispatcher = dispatch.dispatcher
-        strikes = Strikes()
-        metrics = RouterMetrics(self._registry, dispatcher, strikes, lambda: self.picker.in_flight)
-        board = StatusBoard(
-            settings.policy,
-            fleet,
-            scorer,
-            in_flight=lambda: {(target.pod, target.rank): target.in_flight for target in dispatcher.targets()},
-            token_account=lambda: dataclasses.asdict(dispatcher.account),
-        )
-        self.picker: Picker = Picker(
-            fleet=fleet,
-            scorer=scorer,
-            intake=Intake(fleet, tokenizers, scorer, metrics),
-            dispatch=dispatch,
-            outcomes=Outcomes(fleet, scorer, strikes, metrics, board, settings.log_requests),
-            strikes=strikes,
-            metrics=metrics,
+    def _assemble(self, tokenizers: Tokenizers) -> None:
+        settings, fleet, scorer = self._settings, self.fleet, self.scorer
+        outliers = OutlierDetector()
+        self.scheduler = scheduler = FleetScheduler(settings, Eligibility(fleet, outliers).pods, BLOCK_SIZE)
+        driver = Driver(scheduler, fleet, scorer, self._tasks)
+        membership = Membership(fleet, scorer, driver, settings.indexer_timeout)
+        metrics = RouterMetrics(self._registry, scheduler, outliers, lambda: self.pipeline.in_flight)
+        self._board = StatusBoard(settings.policy, fleet, scorer, scheduler.ledger)
+        self.pipeline: Pipeline = Pipeline(
+            settings=settings,
+            authenticator=self._authenticator,
+            intake=Intake(fleet, tokenizers, scorer, membership, metrics, settings.max_body_bytes),
+            driver=driver,
+            outcomes=Outcomes(fleet, scorer, driver, outliers, metrics, self._board.record, settings.log_requests),
+            watchdog=Watchdog(),
             tracer=self._tracer,
-            max_in_flight=settings.max_in_flight,
         )
-        return board
 
     def _ready(self) -> bool:
-        return self._scoring.ready() and not self.picker.draining
+        return self._scoring.ready() and not self.pipeline.draining
 
     async def _open_inference_port(self) -> None:
         settings = self._settings
         upstream = Upstream(settings.connect_timeout)
         self._stack.push_async_callback(upstream.close)
-        timeouts = Timeouts(settings.first_byte_timeout, settings.idle_timeout, settings.client_timeout)
-        relay = Relay(upstream, self.watchdog, timeouts)
-        app = Proxy(settings, self._fleet, self._door, self.picker, relay, self.watchdog).app()
+        app = Proxy(self.fleet, self.pipeline, upstream).app()
         port = listening(app, settings.listen, "--listen", tls=settings.http_tls())
         self._inference = await self._stack.enter_async_context(port)
 
@@ -138,65 +131,52 @@ class _Router:
         self._gateway_server = None
         if settings.ext_proc is None:
             return
-        # Imported late: its messages have Envoy's names, which a program that embeds the router may use too.
+        # The import is late because its messages have Envoy's names, which a program that embeds the router may use.
         from warmpod_router.ext_proc.endpoints import Endpoints
-        from warmpod_router.ext_proc.service import EndpointPicker, ext_proc_server
+        from warmpod_router.ext_proc.service import EndpointPicker
 
-        endpoints = Endpoints(self._fleet)
+        endpoints = Endpoints(self.fleet)
         await endpoints.look_up()
-        await self._stack.enter_async_context(_running(endpoints.run()))
-        service = EndpointPicker(settings, self._fleet, self._door, self.picker, endpoints, self.watchdog)
-        server = self._gateway_server = ext_proc_server(service, self._ready, settings.max_body_bytes)
+        self._tasks.start(endpoints.run())
+        server = self._gateway_server = EndpointPicker(self.pipeline, endpoints).server(self._ready)
         await self._stack.enter_async_context(
             grpc_listening(server, settings.ext_proc, "--ext-proc", settings.grpc_tls())
         )
         log.info("picking endpoints for gateways on %s", settings.ext_proc)
 
-    async def _open_admin_port(self, board: StatusBoard) -> None:
-        async def explain(request: web.Request) -> web.Response:
-            prompt, pods = await self._scoring.read(await read_body(request))
-            wanted = set(pods or ())
-            why = await self.picker.explain(prompt, (lambda pod: pod.id in wanted) if wanted else None)
-            why.salts_by_key = self._settings.salt_by_key
-            return json_response(why)
-
+    async def _open_admin_port(self) -> None:
         app = admin_app(self._settings, self._scoring, self._registry, ready=self._ready, tracer=self._tracer)
-        app.router.add_post("/v1/explain", explain)
-        board.add_routes(app)
+        app.router.add_post("/v1/explain", self._explain)
+        self._board.add_routes(app)
         await self._stack.enter_async_context(serve_admin(app, self._settings.admin, "--admin", self._settings))
+
+    async def _explain(self, request: web.Request) -> web.Response:
+        prompt, pods = await self._scoring.read(await read_body(request))
+        if not self.fleet.knows(prompt.model):
+            raise model_not_found(prompt.model)
+        asked = await self.pipeline.intake.describe(prompt.model, prompt)
+        asked.subset = frozenset(pods) if pods else None
+        if not (explanation := self.scheduler.explain(asked, time.monotonic())).pods:
+            raise no_pod(prompt.model)
+        explanation.salts_by_key = self._settings.salt_by_key
+        return json_response(explanation)
 
     async def drain(self) -> None:
         """Takes no new connection, and waits for the requests in progress. The admin port stays open meanwhile."""
-        picker, seconds = self.picker, self._settings.drain_timeout
-        picker.draining = True
+        pipeline, seconds = self.pipeline, self._settings.drain_timeout
+        pipeline.draining = True
         for site in self._inference.sites:
             await site.stop()
-        if picker.in_flight:
-            log.info("waiting up to %g s for %d requests to finish", seconds, picker.in_flight)
+        if pipeline.in_flight:
+            log.info("waiting up to %g s for %d requests to finish", seconds, pipeline.in_flight)
         deadline = time.monotonic() + seconds
         async with asyncio.TaskGroup() as group:
             if self._gateway_server is not None:
                 group.create_task(self._gateway_server.stop(seconds))
-            while picker.in_flight and time.monotonic() < deadline:  # noqa: ASYNC110
+            while pipeline.in_flight and time.monotonic() < deadline:  # noqa: ASYNC110
                 await asyncio.sleep(_DRAIN_POLL_SECONDS)
             if self._gateway_server is not None:
                 # What is left, such as a watch on our health, would never end by itself.
                 await self._gateway_server.stop(_LAST_REPLIES_SECONDS)
-        if picker.in_flight:
-            log.warning("ending %d requests that outlasted --drain-timeout", picker.in_flight)
-
-
-@asynccontextmanager
-async def _running(work: Coroutine[None, None, None]) -> AsyncIterator[None]:
-    def report(task: asyncio.Task[None]) -> None:
-        if not task.cancelled() and (error := task.exception()):
-            log.error("a router task failed", exc_info=error)
-
-    task = asyncio.create_task(work)
-    task.add_done_callback(report)
-    await asyncio.sleep(0)  # A task that is cancelled before its first step never awaits its coroutine.
-    try:
-        yield
-    finally:
-        task.cancel()
-        await asyncio.wait([task])
+        if pipeline.in_flight:
+            log.warning("ending %d requests that outlasted --drain-timeout", pipeline.in_flight)

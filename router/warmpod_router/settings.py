@@ -7,14 +7,14 @@ from typing import Annotated
 from warmpod_indexer.settings import IndexingSettings, RemoteSettings
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import UsageError
-from warmpod_router.decision.settings import DecisionSettings
+from warmpod_router.scheduling.settings import SchedulerSettings
 
 _LISTEN = Address("127.0.0.1", 8080)
 _ADMIN = Address("127.0.0.1", 8081)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(DecisionSettings, RemoteSettings, IndexingSettings):
+class RouterSettings(SchedulerSettings, RemoteSettings, IndexingSettings):
     listen: Annotated[Address, "Where to serve inference requests."] = _LISTEN
     admin: Annotated[Address, "Where to serve health, metrics, scores and the status page."] = _ADMIN
     ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmpod_router.bodies import edited, form_model
-from warmpod_router.decision.request import Usage
-from warmpod_router.tenants import tenant_salt
-from warmpod_router.usage import EventStream, read_usage
+from warmpod_router.protocol.bodies import edited, form_model, tenant_salt
+from warmpod_router.protocol.usage import EventStream, read_usage
+from warmpod_router.scheduling.messages import Usage
 
 values = st.recursive(
     st.none() | st.integers() | st.text(max_size=5), lambda inner: st.lists(inner, max_size=3), max_leaves=5

@@ -190,7 +190,7 @@ async def test_each_rank_is_a_target_of_its_own(known_from):
     async with rig(pods, policy="round-robin", metrics_interval=0.02) as it:
         if known_from == "metrics":
             it.pods[0].metrics = "".join(f'vllm:num_requests_running{{engine="{rank}"}} 0\n' for rank in (0, 1))
-            await eventually(lambda: it.picker.dispatch.ranks[it.pods[0].id] == 2)
+            await eventually(lambda: len(it.server.scheduler.ledger.targets()) == 2)
         for wanted in (None, None, "1", "1", "0", "nonsense"):
             await it.post(chat(), headers={"X-Data-Parallel-Rank": wanted} if wanted else {})
         ranks = [",".join(seen.headers.getall("x-data-parallel-rank")) for seen in it.seen]

@@ -32,7 +32,7 @@ async def is_heard(it, publisher, rank=0):
 
     async def heard():
         publisher.publish(encode_batch(time.time(), [], rank))
-        return any(pod.rank == rank and pod.seq is not None for pod in await it.picker.scorer.list_pods())
+        return any(pod.rank == rank and pod.seq is not None for pod in await it.server.scorer.list_pods())
 
     await eventually(heard, "the subscription")
 
@@ -49,7 +49,7 @@ async def test_a_hit_on_one_rank_pins_that_rank(mode):
         store(publisher, tokens, rank=1)
 
         async def indexed():
-            return any(pod.blocks for pod in await it.picker.scorer.list_pods())
+            return any(pod.blocks for pod in await it.server.scorer.list_pods())
 
         await eventually(indexed)
         response = await it.post(completion(tokens), COMPLETIONS)
@@ -64,8 +64,8 @@ async def test_a_first_hit_does_not_wait_for_a_listing_that_stalls(monkeypatch):
         Publisher(PublisherSettings(events=endpoint), make_topic(it.pods[0].id, "demo")) as publisher,
     ):
         await is_heard(it, publisher)
-        list_pods = it.picker.scorer.list_pods
-        monkeypatch.setattr(it.picker.scorer, "list_pods", lambda: hang(None))
+        list_pods = it.server.scorer.list_pods
+        monkeypatch.setattr(it.server.scorer, "list_pods", lambda: hang(None))
         store(publisher, tokens)
 
         async def indexed():
@@ -98,7 +98,7 @@ async def test_a_request_that_is_not_streamed_leaves_the_queue_on_its_store_even
         it.script.append(after(gate))
         post = asyncio.create_task(it.post(completion(tokens), COMPLETIONS))
         await it.reaches(len(tokens), "router_pod_queued_tokens")
-        (target,) = it.picker.dispatch.dispatcher.targets()
+        (target,) = it.server.scheduler.ledger.targets()
         predicted_end = target.free_at
         store(publisher, tokens)
         await it.reaches(0, "router_pod_queued_tokens")

@@ -201,13 +201,13 @@ async def router(pods, **options):
     addresses = {name: Address.parse(free_address()) for name in ("listen", "admin")}
     specs = tuple(PodSpec.parse(pod) for pod in pods)
     settings = RouterSettings(**{"pod": specs, "drain_timeout": 1.0} | addresses | options)
-    async with serve(settings) as picker, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
-        await picker.fleet.settled()
+    async with serve(settings) as server, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        await server.fleet.settled()
         client = RouterClient(session, settings.listen, settings.admin)
-        client.picker = picker
+        client.server = server
         yield client
-        await eventually(lambda: picker.in_flight == 0, "the requests to end")
-        assert [target.pod for target in picker.dispatch.dispatcher.targets() if target.in_flight] == []
+        await eventually(lambda: server.pipeline.in_flight == 0, "the requests to end")
+        assert [target.pod for target in server.scheduler.ledger.targets() if target.in_flight] == []
 
 
 @asynccontextmanager

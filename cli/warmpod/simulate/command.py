@@ -20,7 +20,7 @@ from warmpod.simulate.traffic import Traffic
 from warmpod.simulate.workloads import WORKLOADS, generate
 from warmpod_indexer.keys import NATIVE, TWIN_NOTICE
 from warmpod_proto.runtime.errors import UsageError
-from warmpod_router.decision.settings import PolicyName
+from warmpod_router.scheduling.policies import PolicyName
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from warmpod_proto.runtime.errors import UsageError
-from warmpod_router.decision.settings import PolicyName
+from warmpod_router.scheduling.policies import PolicyName
 from warmpod_worker.engine.cost_model import CostSettings
 
 _GOAL = re.compile(r"(?:(?:(ttft|e2e)[_-])?(mean|p50|p90|p99) *(?:<=|[=<:]) *)?(\d*\.?\d+) *(ms|s)?", re.IGNORECASE)

@@ -1,6 +1,7 @@
 """One policy on one fleet. The routers learn of the pods only as they would live: by events, metrics and answers."""
 
 import functools
+import math
 import random
 import sys
 from collections.abc import Callable
@@ -14,11 +15,11 @@ from warmpod_indexer.index import Index, PodCache
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
-from warmpod_proto.runtime.errors import ApiError
-from warmpod_router.decision.dispatcher import Dispatcher
-from warmpod_router.decision.request import Request, Usage
-from warmpod_router.decision.settings import DecisionSettings, PolicyName
-from warmpod_router.decision.ticket import Ticket
+from warmpod_router.scheduling import messages
+from warmpod_router.scheduling.messages import Assignment, KeyedPrompt, Message, Rescore, Submit, Usage
+from warmpod_router.scheduling.policies import PolicyName
+from warmpod_router.scheduling.scheduler import FleetScheduler
+from warmpod_router.scheduling.settings import SchedulerSettings
 from warmpod_worker.engine.sequence import Sequence
 
 _MODEL = "model"
@@ -55,16 +56,15 @@ class Simulation:
         self._dice = random.Random(setup.seed)
         self._index = Index()
         self._pods: dict[str, SimulatedPod] = {}
-        self._held: dict[Ticket, Arrival] = {}
-        self._wake_at: dict[int, float] = {}
+        self._wake_at: dict[FleetScheduler, float] = {}
         self._in_system = 0
         self._polling_metrics = self._sharing = False
 
         block_size = setup.block_size or traffic.block_size
-        settings = DecisionSettings(policy=policy, max_held=sys.maxsize if setup.max_held is None else setup.max_held)
+        settings = SchedulerSettings(policy=policy, max_held=sys.maxsize if setup.max_held is None else setup.max_held)
         self.routers = [
-            Dispatcher(settings, functools.partial(self._wake, router), block_size, self._dice.getrandbits(32))
-            for router in range(setup.routers)
+            FleetScheduler(settings, lambda _: self._pods, block_size, self._dice.getrandbits(32))
+            for _ in range(setup.routers)
         ]
         models = ServedModels((_MODEL,), adapters={each.adapter: None for each in traffic.arrivals if each.adapter})
         slow = set(self._dice.sample(range(setup.pods), setup.slow_pods))
@@ -79,75 +79,67 @@ class Simulation:
             cache.state, publish = PodState.EXACT, functools.partial(self._publish, cache)
         self._pods[name] = SimulatedPod(self._setup, block_size, slowdown, self.clock, publish)
         for router in self.routers:
-            router.set_pod(name)
-            router.set_block_size(name, 0, block_size)
-            router.set_engine_load(name, 0, self._pods[name].metrics())
+            self._tell(router, messages.PodChanged(name, _MODEL, {0: block_size}))
+            self._tell(router, messages.LoadMeasured(name, 0, self._pods[name].metrics()))
 
     def _arrive(self, number: int) -> None:
         if number + 1 < len(self._arrivals):
             self.clock.at(self._arrival_time(self._arrivals[number + 1]), self._arrive, number + 1)
         self._in_system += 1
         self._keep_polling()
+        router, prompt = self._dice.choice(self.routers), self._prompt(number)
+        adapter = self._arrivals[number].adapter
+        keyed = KeyedPrompt.of(prompt, _MODEL, adapter, router.ledger.memory.block_size)
+        scores = self._index.score(prompt)
+        self._tell(router, Submit(leg=number, adapter=adapter, prompt=keyed, scores=scores, stream=self._setup.stream))
+
+    def _prompt(self, number: int) -> Prompt:
         arrival = self._arrivals[number]
-        prompt = Prompt(arrival.adapter or _MODEL, token_ids(arrival.prompt))
-        request = Request(
-            prompt=prompt,
-            scores=self._index.score(prompt),
-            candidates=self._pods,
-            base_model=_MODEL,
-            adapter=arrival.adapter,
-            stream=self._setup.stream,
-        )
-        try:
-            ticket = self._dice.choice(self.routers).choose(request, self.clock.now)
-        except ApiError:
-            self.tally.refused += 1
-            self._in_system -= 1
-            return
-        if ticket.held:
-            self._held[ticket] = arrival
-        else:
-            self._send(ticket, arrival)
+        return Prompt(arrival.adapter or _MODEL, token_ids(arrival.prompt))
 
     def _arrival_time(self, arrival: Arrival) -> float:
         return (arrival.time - self._arrivals[0].time) / self._setup.speed
 
-    def _wake(self, router: int, at: float) -> None:
-        self._wake_at[router] = at
-        self.clock.at(at, self._release, router, at)
+    def _tell(self, router: FleetScheduler, message: Message) -> None:
+        """A leg's id is its request's number in the traffic."""
+        for decision in router.handle(message, self.clock.now):
+            if isinstance(decision, Assignment):
+                self._send(router, decision)
+            elif isinstance(decision, Rescore):
+                self.clock.at(self.clock.now + decision.after_seconds, self._rescore, router, decision)
+            else:
+                self.tally.refused += 1
+                self._in_system -= 1
+        if router.wake_at < self._wake_at.get(router, math.inf):
+            self._wake_at[router] = router.wake_at
+            self.clock.at(router.wake_at, self._wake, router, router.wake_at)
 
-    def _release(self, router: int, at: float) -> None:
+    def _wake(self, router: FleetScheduler, at: float) -> None:
         if self._wake_at.get(router) == at:
             del self._wake_at[router]
-            for ticket in self.routers[router].release(self.clock.now):
-                self._send(ticket, self._held.pop(ticket))
+            self._tell(router, messages.Tick())
 
-    def _send(self, ticket: Ticket, arrival: Arrival) -> None:
+    def _send(self, router: FleetScheduler, assignment: Assignment) -> None:
+        arrival = self._arrivals[assignment.leg]
         clock, arrived, first_token_at = self.clock, self._arrival_time(arrival), 0.0
 
         def on_first_token() -> None:
             nonlocal first_token_at
             first_token_at = clock.now
             if self._setup.stream:
-                ticket.first_byte(clock.now)
+                self._tell(router, messages.FirstToken(assignment.leg))
 
         def on_end(sequence: Sequence) -> None:
             cached = sequence.cached_tokens or 0
-            ticket.finish(clock.now, Usage(sequence.prompt_length, sequence.output_length, cached))
+            usage = Usage(sequence.prompt_length, sequence.output_length, cached)
+            self._tell(router, messages.Finished(assignment.leg, usage))
             self.tally.add(sequence.prompt_length, cached, first_token_at - arrived, clock.now - arrived)
             self._in_system -= 1
 
-        self._pods[ticket.pod].submit(Job(arrival, on_first_token, on_end))
-        self._plan_check(ticket, arrival)
+        self._pods[assignment.pod].submit(Job(arrival, on_first_token, on_end))
 
-    def _plan_check(self, ticket: Ticket, arrival: Arrival) -> None:
-        if ticket.check_after is not None:
-            self.clock.at(self.clock.now + ticket.check_after, self._check, ticket, arrival)
-
-    def _check(self, ticket: Ticket, arrival: Arrival) -> None:
-        prompt = Prompt(arrival.adapter or _MODEL, token_ids(arrival.prompt))
-        ticket.scored(self._index.score(prompt, [ticket.pod]), self.clock.now)
-        self._plan_check(ticket, arrival)
+    def _rescore(self, router: FleetScheduler, asked: Rescore) -> None:
+        self._tell(router, messages.Rescored(asked.leg, self._index.score(self._prompt(asked.leg), [asked.pod])))
 
     def _publish(self, cache: PodCache, payload: bytes) -> None:
         self.clock.at(self.clock.now + self._setup.event_delay_ms / 1000, self._apply, cache, payload)
@@ -166,18 +158,18 @@ class Simulation:
 
     def _read_metrics(self) -> None:
         for name, pod in self._pods.items():
-            load = pod.metrics()
+            measured = messages.LoadMeasured(name, 0, pod.metrics())
             for router in self.routers:
-                router.set_engine_load(name, 0, load)
+                self._tell(router, measured)
         self._polling_metrics = self._in_system > 0
         if self._polling_metrics:
             self.clock.at(self.clock.now + self._setup.metrics_interval, self._read_metrics)
 
     def _share_load(self) -> None:
         now = self.clock.now
-        reports = [router.shared_load(now) for router in self.routers]
+        reports = [router.ledger.shared_load(now) for router in self.routers]
         for own, router in zip(reports, self.routers, strict=True):
-            router.set_peer_load([load for report in reports if report is not own for load in report], now)
+            self._tell(router, messages.PeersReported([load for each in reports if each is not own for load in each]))
         self._sharing = self._in_system > 0
         if self._sharing:
             self.clock.at(now + _SHARING_SECONDS, self._share_load)

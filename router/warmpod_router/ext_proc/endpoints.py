@@ -3,7 +3,6 @@
 import asyncio
 import ipaddress
 import socket
-from collections.abc import Callable
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
@@ -17,22 +16,22 @@ _LOOKUP_SECONDS = 5.0
 
 class Endpoints:
     def __init__(self, fleet: Fleet) -> None:
-        self._by_pod: dict[Pod, str] = {}
+        self._fleet = fleet
+        self._by_pod: dict[str, str] = {}
         self._named: set[Pod] = set()
         fleet.subscribe(self._on_change)
 
-    def of(self, pod: Pod) -> str | None:
+    def of(self, pod: str) -> str | None:
         return self._by_pod.get(pod)
 
-    def within(self, subset: frozenset[str] | None) -> Callable[[Pod], bool] | None:
-        """Tells the pods that the gateway can and may reach. None if that is all of them."""
+    def pods_within(self, subset: frozenset[str] | None) -> frozenset[str] | None:
+        """The pods that the gateway can and may reach. None if that is all of them."""
+        pods = self._fleet.pods
         if subset is None:
-            return self._by_pod.__contains__ if self._named else None
-        return lambda pod: pod in self._by_pod and (self._by_pod[pod] in subset or pod.spec.address.host in subset)
-
-    def pod_at(self, endpoint: str) -> Pod | None:
-        endpoint = canonical(endpoint)
-        return next((pod for pod, known in self._by_pod.items() if known == endpoint), None)
+            return None if len(self._by_pod) == len(pods) else frozenset(self._by_pod)
+        return frozenset(
+            pod for pod, at in self._by_pod.items() if at in subset or pods[pod].spec.address.host in subset
+        )
 
     async def run(self) -> None:
         while True:
@@ -52,20 +51,20 @@ class Endpoints:
         if pod in self._named:
             # IPv4 first: `localhost` is also ::1, where few engines listen.
             *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-            self._by_pod[pod] = str(Address(str(address[0]), port))
+            self._by_pod[pod.id] = str(Address(str(address[0]), port))
 
     def _on_change(self, pod: Pod, change: Change) -> None:
         if change is Change.ADDED and _is_ip(pod.spec.address.host):
-            self._by_pod[pod] = canonical(pod.id)
+            self._by_pod[pod.id] = canonical(pod.id)
         elif change is Change.ADDED:
             self._named.add(pod)
         elif change is Change.REMOVED:
-            self._by_pod.pop(pod, None)
+            self._by_pod.pop(pod.id, None)
             self._named.discard(pod)
 
 
 def canonical(endpoint: str) -> str:
-    """An IPv6 address has many spellings."""
+    """One spelling for each IPv6 address."""
     endpoint = endpoint.strip()
     if not endpoint.startswith("["):
         return endpoint

@@ -33,10 +33,6 @@ def request_body(body: bytes, *, is_last: bool) -> Iterator[pb.ProcessingRespons
     return (pb.ProcessingResponse(request_body=part) for part in _parts(body, is_last))
 
 
-def request_trailers() -> pb.ProcessingResponse:
-    return pb.ProcessingResponse(request_trailers=pb.TrailersResponse())
-
-
 def response_headers(headers: Mapping[str, str]) -> pb.ProcessingResponse:
     reply = pb.ProcessingResponse()
     _set_headers(reply.response_headers.response.header_mutation, headers)
@@ -45,10 +41,6 @@ def response_headers(headers: Mapping[str, str]) -> pb.ProcessingResponse:
 
 def response_body(body: bytes, *, is_last: bool) -> Iterator[pb.ProcessingResponse]:
     return (pb.ProcessingResponse(response_body=part) for part in _parts(body, is_last))
-
-
-def response_trailers() -> pb.ProcessingResponse:
-    return pb.ProcessingResponse(response_trailers=pb.TrailersResponse())
 
 
 def refusal(error: ApiError, headers: Mapping[str, str]) -> pb.ProcessingResponse:

@@ -1,5 +1,7 @@
 """Which headers cross the proxy. All do, `traceparent` among them, but those listed here."""
 
+from collections.abc import Iterable, Mapping
+
 from multidict import CIMultiDict, CIMultiDictProxy
 
 _ONE_HOP = frozenset(
@@ -20,14 +22,17 @@ _ONE_HOP = frozenset(
 _NOT_TO_POD = _ONE_HOP | {"host", "expect", "content-encoding"}
 
 
-def for_pod(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    kept = _without(headers, _NOT_TO_POD)
-    kept["Accept-Encoding"] = "identity"  # Or the answer's usage could not be read.
+def for_pod(headers: CIMultiDictProxy[str], hidden: Iterable[str], added: Mapping[str, str]) -> CIMultiDict[str]:
+    kept = _without(headers, _NOT_TO_POD.union(hidden) if hidden else _NOT_TO_POD)
+    kept["Accept-Encoding"] = "identity"  # The usage of a compressed answer could not be read.
+    kept.update(added)
     return kept
 
 
-def for_client(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
-    return _without(headers, _ONE_HOP)
+def for_client(headers: CIMultiDictProxy[str], added: Mapping[str, str]) -> CIMultiDict[str]:
+    kept = _without(headers, _ONE_HOP)
+    kept.update(added)
+    return kept
 
 
 def _without(headers: CIMultiDictProxy[str], dropped: frozenset[str]) -> CIMultiDict[str]:

@@ -7,8 +7,8 @@ import asyncio
 
 import aiohttp
 
-from warmpod_router.usage import EventStream
-from warmpod_router.watchdog import Watch
+from warmpod_router.lifecycle.watchdog import Watch
+from warmpod_router.protocol.usage import EventStream
 
 # Far below what makes aiohttp pause its parser, which would leave bytes behind.
 _LONGEST_READ = 4096

@@ -39,7 +39,7 @@ class Upstream:
 
 
 def _payload(body: bytes) -> aiohttp.Payload:
-    """A large one is written in slices. Its type counts only if the client gave none."""
+    """A large body is written in slices. The content type applies only if the client gave none."""
     if len(body) <= aiohttp.payload.TOO_LARGE_BYTES_BODY:
         return aiohttp.BytesPayload(body, content_type=_JSON)
     return aiohttp.BytesIOPayload(io.BytesIO(body), content_type=_JSON)

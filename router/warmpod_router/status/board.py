@@ -2,8 +2,8 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from importlib.metadata import version
 
 import msgspec
@@ -16,7 +16,9 @@ from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response
-from warmpod_router.status.history import STEPS, Decision, Histories, Summary, Tally
+from warmpod_router.lifecycle.record import RequestRecord
+from warmpod_router.scheduling.state.ledger import Ledger
+from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary
 from warmpod_router.status.page import Page
 
 _WINDOWS = (120, 900, 7200)
@@ -41,7 +43,7 @@ class PodRow(msgspec.Struct, kw_only=True, gc=False):
     hit_rate: float | None
 
 
-class Status(msgspec.Struct, kw_only=True):
+class StatusReport(msgspec.Struct, kw_only=True):
     version: str
     policy: str
     now: float
@@ -54,7 +56,7 @@ class Status(msgspec.Struct, kw_only=True):
     steps: list[Summary]
     token_account: Mapping[str, int]
     pods: list[PodRow]
-    decisions: list[Decision]
+    decisions: list[RequestRecord]
 
 
 @dataclass(slots=True)
@@ -65,24 +67,15 @@ class _Served:
 
 
 class StatusBoard:
-    def __init__(
-        self,
-        policy: str,
-        fleet: Fleet,
-        scorer: Scorer,
-        *,
-        in_flight: Callable[[], Mapping[tuple[str, int], int]],
-        token_account: Callable[[], Mapping[str, int]],
-    ) -> None:
+    def __init__(self, policy: str, fleet: Fleet, scorer: Scorer, ledger: Ledger) -> None:
         self._policy = policy
         self._fleet = fleet
         self._scorer = scorer
-        self._in_flight = in_flight
-        self._token_account = token_account
+        self._ledger = ledger
         self._version = version("warmpod")
         self._started = time.monotonic()
         self._histories = Histories(_WINDOWS)
-        self._recent: deque[Decision] = deque(maxlen=_RECENT)
+        self._recent: deque[RequestRecord] = deque(maxlen=_RECENT)
         self._served: dict[str, dict[int, _Served]] = {}
         fleet.subscribe(self._on_change)
 
@@ -91,26 +84,26 @@ class StatusBoard:
         app[TOKENLESS_PATHS].add("/")  # A browser cannot send the token until the page has asked for it.
         app.router.add_get("/v1/status", self._serve_status)
 
-    def record(self, decision: Decision) -> None:
-        self._recent.appendleft(msgspec.structs.replace(decision, ended_at=time.time()))
-        self._histories.add(decision, time.monotonic())
-        if decision.pod is not None and (ranks := self._served.get(decision.pod)) is not None:
-            served = ranks.get(decision.rank) or ranks.setdefault(decision.rank, _Served())
+    def record(self, record: RequestRecord) -> None:
+        self._recent.appendleft(msgspec.structs.replace(record, ended_at=time.time()))
+        self._histories.add(record, time.monotonic())
+        if record.pod is not None and (ranks := self._served.get(record.pod)) is not None:
+            served = ranks.get(record.rank) or ranks.setdefault(record.rank, _Served())
             served.requests += 1
-            if decision.status < 400:
-                served.prompt_tokens += decision.prompt_tokens
-                served.cached_tokens += decision.hit_tokens
+            if record.status < 400:
+                served.prompt_tokens += record.prompt_tokens
+                served.cached_tokens += record.hit_tokens
 
-    async def status(self, window: int) -> Status:
+    async def status(self, window: int) -> StatusReport:
         try:
             indexed, problem = await self._scorer.list_pods(), None
         except ScorerUnavailable as error:
             indexed, problem = [], str(error)
         now = time.monotonic()
-        steps, totals = self._histories.steps(window, now), Tally()
+        steps, totals = self._histories.steps(window, now), RequestTotals()
         for step in steps:
             totals.absorb(step)
-        return Status(
+        return StatusReport(
             version=self._version,
             policy=self._policy,
             now=time.time(),
@@ -120,7 +113,7 @@ class StatusBoard:
             last_step_seconds=now % (window / STEPS),
             totals=totals.summary(),
             steps=[step.summary() for step in steps],
-            token_account=self._token_account(),
+            token_account=asdict(self._ledger.account),
             pods=self._rows(indexed),
             decisions=list(self._recent),
         )
@@ -136,7 +129,7 @@ class StatusBoard:
             (pod.id, rank): None for pod in self._fleet.pods.values() for rank in range(pod.spec.ranks)
         }
         statuses |= {(status.pod, status.rank): status for status in indexed}
-        in_flight = self._in_flight()
+        in_flight = {(target.pod, target.rank): target.in_flight for target in self._ledger.targets()}
         return [self._row(*key, status, in_flight.get(key, 0)) for key, status in statuses.items()]
 
     def _row(self, pod_id: str, rank: int, status: PodStatus | None, in_flight: int) -> PodRow:

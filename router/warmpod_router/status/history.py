@@ -6,33 +6,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from warmpod_router.lifecycle.record import RequestRecord
+
 STEPS = 60
 # Latencies are counted in bins that grow by 5%, from 0.1 ms up.
 _SHORTEST, _GROWTH = 1e-4, 1.05
-
-
-class Decision(msgspec.Struct, kw_only=True, gc=False):
-    """Where a request went, and how it ended. It holds no prompt text."""
-
-    request_id: str
-    model: str | None
-    pod: str | None
-    """None if the request was refused."""
-    rank: int = 0
-    status: int
-    prompt_tokens: int = 0
-    predicted_tokens: int = 0
-    cached_tokens: int | None = None
-    """What the engine reported, if it did."""
-    first_byte_seconds: float | None = None
-    seconds: float
-    ended_at: float | None = None
-    """In Unix seconds. The board sets it."""
-
-    @property
-    def hit_tokens(self) -> int:
-        """The engine's own number where there is one, or else the prediction."""
-        return min(self.prompt_tokens, self.predicted_tokens if self.cached_tokens is None else self.cached_tokens)
 
 
 class Summary(msgspec.Struct, gc=False):
@@ -48,7 +26,7 @@ class Summary(msgspec.Struct, gc=False):
 
 
 @dataclass(slots=True)
-class Tally:
+class RequestTotals:
     requests: int = 0
     errors: int = 0
     prompt_tokens: int = 0
@@ -57,21 +35,21 @@ class Tally:
     exact: int = 0
     latencies: Counter[int] = field(default_factory=Counter)
 
-    def add(self, decision: Decision) -> None:
+    def add(self, record: RequestRecord) -> None:
         self.requests += 1
-        if decision.status >= 400:
-            self.errors += decision.status >= 500 or decision.status == 429
+        if record.status >= 400:
+            self.errors += record.status >= 500 or record.status == 429
             return
-        reported = decision.cached_tokens
-        self.prompt_tokens += decision.prompt_tokens
-        self.cached_tokens += decision.hit_tokens
+        reported = record.cached_tokens
+        self.prompt_tokens += record.prompt_tokens
+        self.cached_tokens += record.hit_tokens
         self.checked += reported is not None
-        self.exact += reported == decision.predicted_tokens
+        self.exact += reported == record.predicted_tokens
         # An answer that is not streamed comes all at once.
-        latency = decision.seconds if decision.first_byte_seconds is None else decision.first_byte_seconds
+        latency = record.seconds if record.first_byte_seconds is None else record.first_byte_seconds
         self.latencies[round(math.log(max(latency / _SHORTEST, 1), _GROWTH))] += 1
 
-    def absorb(self, other: "Tally") -> None:
+    def absorb(self, other: "RequestTotals") -> None:
         self.requests += other.requests
         self.errors += other.errors
         self.prompt_tokens += other.prompt_tokens
@@ -98,37 +76,37 @@ class History:
 
     def __init__(self, window: int) -> None:
         self.step = window / STEPS
-        self._tallies: deque[tuple[int, Tally]] = deque(maxlen=STEPS)
+        self._steps: deque[tuple[int, RequestTotals]] = deque(maxlen=STEPS)
 
-    def add(self, tally: Tally, at: float) -> None:
+    def add(self, totals: RequestTotals, at: float) -> None:
         number = int(at // self.step)
-        if not self._tallies or self._tallies[-1][0] != number:
-            self._tallies.append((number, Tally()))
-        self._tallies[-1][1].absorb(tally)
+        if not self._steps or self._steps[-1][0] != number:
+            self._steps.append((number, RequestTotals()))
+        self._steps[-1][1].absorb(totals)
 
-    def steps(self, now: float) -> list[Tally]:
+    def steps(self, now: float) -> list[RequestTotals]:
         """Oldest first. The last is still in progress."""
-        last, kept = int(now // self.step), dict(self._tallies)
-        return [kept.get(number) or Tally() for number in range(last - STEPS + 1, last + 1)]
+        last, kept = int(now // self.step), dict(self._steps)
+        return [kept.get(number) or RequestTotals() for number in range(last - STEPS + 1, last + 1)]
 
 
 class Histories:
-    """One history for each window. A request costs one tally, which is handed on once a second."""
+    """One history for each window. A request costs one addition, and the totals are handed on once a second."""
 
     def __init__(self, windows: tuple[int, ...]) -> None:
         self._histories = {window: History(window) for window in windows}
-        self._second, self._tally = 0, Tally()
+        self._second, self._totals = 0, RequestTotals()
 
-    def add(self, decision: Decision, now: float) -> None:
+    def add(self, record: RequestRecord, now: float) -> None:
         if int(now) != self._second:
             self._hand_on(now)
-        self._tally.add(decision)
+        self._totals.add(record)
 
-    def steps(self, window: int, now: float) -> list[Tally]:
+    def steps(self, window: int, now: float) -> list[RequestTotals]:
         self._hand_on(now)
         return self._histories[window].steps(now)
 
     def _hand_on(self, now: float) -> None:
         for history in self._histories.values():
-            history.add(self._tally, self._second)
-        self._second, self._tally = int(now), Tally()
+            history.add(self._totals, self._second)
+        self._second, self._totals = int(now), RequestTotals()

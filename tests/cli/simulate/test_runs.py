@@ -78,7 +78,7 @@ def test_the_token_account_adds_up_to_the_traffic_and_to_the_engines_hits():
     simulation = Simulation(generate("chat", 400, seed=0), Setup(pods=2, cache_tokens=100_000, speed=0.15), "product")
     while simulation.tally.ended < 400:
         simulation.clock.run_next()
-    account, tally = simulation.routers[0].account, simulation.tally
+    account, tally = simulation.routers[0].ledger.account, simulation.tally
     assert sum(dataclasses.astuple(account)) == tally.prompt_tokens
     assert account.cached == pytest.approx(tally.cached_tokens, rel=0.02)
     assert min(account.passed_over, account.evicted, account.never_seen) > 0

@@ -1,0 +1,159 @@
+"""Has a gateway move one request's bytes, over one gRPC stream."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Mapping
+
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.rpc import Context
+from warmpod_proto.stubs import ext_proc_pb2 as pb
+from warmpod_router.ext_proc import replies
+from warmpod_router.ext_proc.endpoints import Endpoints, canonical
+from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext
+from warmpod_router.lifecycle.verdict import unreachable
+
+_LONGEST_DOCUMENT_BYTES = 4 * 2**20
+_SUBSET = ("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
+_SERVED = (replies.LB_NAMESPACE, "x-gateway-destination-endpoint-served")
+
+
+class GatewayLeft(asyncio.CancelledError):
+    """The gateway has closed its side of the stream. For the request, that is the same as a cancelled stream."""
+
+
+class GatewayExchange:
+    def __init__(
+        self,
+        first: pb.ProcessingRequest,
+        messages: AsyncIterator[pb.ProcessingRequest],
+        stream: Context,
+        endpoints: Endpoints,
+        fallbacks: int,
+    ) -> None:
+        self.headers: Mapping[str, str] = replies.read_headers(first.request_headers)
+        self.fallbacks = fallbacks
+        self._messages, self._stream, self._endpoints = messages, stream, endpoints
+        self._last = first
+        self._subset = _metadata(first, *_SUBSET)
+        self._sent = False
+        self._unsent: list[pb.ProcessingResponse] = []
+        self._complete = False
+        self._sees_answer = not first.HasField("protocol_config") or first.protocol_config.response_body_mode != pb.NONE
+
+    async def read(self) -> bytes:
+        if self._last.HasField("protocol_config"):
+            _check_modes(self._last.protocol_config)
+        while not _ends_request(self._last):
+            await self._receive()
+            self._subset = _metadata(self._last, *_SUBSET) if self._subset is None else self._subset
+            if chunk := self._last.request_body.body:
+                return chunk
+        return b""
+
+    def reachable(self) -> frozenset[str] | None:
+        return self._endpoints.pods_within(self._subset)
+
+    def refuse(self, context: RequestContext, error: ApiError) -> None:
+        self._unsent = [replies.refusal(error, context.answer_headers())]
+
+    async def flush(self) -> None:
+        unsent, self._unsent = self._unsent, []
+        for reply in unsent:
+            await self._stream.write(reply)
+
+    async def send(self, context: RequestContext, leg: Leg) -> None:
+        """The gateway does its own retries. So a second leg only follows it to the fallback that it has used."""
+        if not self._sent:
+            self._sent = True
+            self._name_destination(context, leg)
+            while not self._last.HasField("response_headers"):
+                await self._receive()
+        headers = replies.read_headers(self._last.response_headers)
+        status = headers.get(":status", "")
+        leg.answered(int(status) if len(status) == 3 and status.isdecimal() else 200, headers.get("content-type", ""))
+        served, self._subset = _metadata(self._last, *_SERVED), frozenset()
+        if served and self._endpoints.of(leg.pod.id) not in served and self._endpoints.pods_within(served):
+            leg.failure, self._subset = unreachable("the gateway passed it over"), served
+            return
+        self._take(context, leg)
+        while leg.events is not None and leg.first_output_at is None and self._sees_answer and not self._complete:
+            await self._receive()
+            self._take(context, leg)
+
+    async def relay(self, context: RequestContext, leg: Leg) -> None:
+        """Leaves the last reply unsent, so that the load is released before the client sees the end."""
+        if self._last.HasField("response_headers") and not self._unsent:
+            self._take(context, leg)
+        try:
+            while not self._complete:
+                await self._receive()
+                self._take(context, leg)
+        except asyncio.CancelledError:
+            if context.status == 200 and self._sees_answer and not (leg.events and leg.events.concluded()):
+                context.status = CLIENT_LEFT
+            raise
+
+    def _name_destination(self, context: RequestContext, leg: Leg) -> None:
+        """Replies to the request's headers, which had to wait for the choice, and gives its body back."""
+        headers, last = context.request_headers(), self._last
+        if "content-length" in self.headers:
+            headers["content-length"] = str(len(context.body))
+        removed = [name for name in ("accept-encoding", *context.caller.hidden_headers) if name not in headers]
+        chosen = map(self._endpoints.of, (leg.pod.id, *leg.assignment.fallbacks))
+        self._unsent.append(replies.destination(",".join(filter(None, chosen)), headers, removed))
+        if not last.HasField("request_headers"):
+            self._unsent += replies.request_body(context.body, is_last=last.HasField("request_body"))
+        if last.HasField("request_trailers"):
+            self._unsent.append(pb.ProcessingResponse(request_trailers=pb.TrailersResponse()))
+        context.body = b""
+
+    def _take(self, context: RequestContext, leg: Leg) -> None:
+        """Reads the latest part of the answer, and prepares the reply that passes it on."""
+        match (message := self._last).WhichOneof("request"):
+            case "response_headers":
+                self._unsent.append(replies.response_headers(context.answer_headers()))
+                self._complete = message.response_headers.end_of_stream
+            case "response_body":
+                data, self._complete = message.response_body.body, message.response_body.end_of_stream
+                self._unsent += replies.response_body(data, is_last=self._complete)
+                if leg.events is not None:
+                    if leg.events.feed(data) and leg.first_output_at is None:
+                        leg.first_output_at = time.monotonic()
+                elif context.prompt is not None and len(leg.document) < _LONGEST_DOCUMENT_BYTES:
+                    leg.document += data
+            case "response_trailers":
+                self._unsent.append(pb.ProcessingResponse(response_trailers=pb.TrailersResponse()))
+                self._complete = True
+
+    async def _receive(self) -> None:
+        await self.flush()
+        if (message := await anext(self._messages, None)) is None:
+            raise GatewayLeft
+        self._last = message
+
+
+def _check_modes(modes: pb.ProtocolConfiguration) -> None:
+    """In any other mode, picker and gateway would wait for each other. Older gateways do not state theirs."""
+    duplex = pb.FULL_DUPLEX_STREAMED
+    if modes.request_body_mode != duplex or modes.response_body_mode not in (duplex, pb.NONE):
+        raise ApiError(
+            500,
+            "The gateway's ext_proc filter needs request_body_mode FULL_DUPLEX_STREAMED, "
+            "and response_body_mode FULL_DUPLEX_STREAMED or NONE.",
+            code="gateway_misconfigured",
+        )
+
+
+def _ends_request(message: pb.ProcessingRequest) -> bool:
+    ends = message.request_headers.end_of_stream or message.request_body.end_of_stream
+    return ends or message.HasField("request_trailers")
+
+
+def _metadata(message: pb.ProcessingRequest, namespace: str, key: str) -> frozenset[str] | None:
+    """The endpoints under a key, given as a list or as one text with commas. None if the key is absent."""
+    namespaces = message.metadata_context.filter_metadata
+    if namespace not in namespaces or key not in namespaces[namespace].fields:
+        return None
+    value = namespaces[namespace].fields[key]
+    texts = [item.string_value for item in value.list_value.values] or value.string_value.split(",")
+    return frozenset(canonical(text) for text in texts if text)

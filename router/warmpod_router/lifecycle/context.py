@@ -1,0 +1,116 @@
+"""One request and its legs, and what the pipeline needs from a front end."""
+
+import itertools
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from warmpod_indexer.fleet.pod import Pod
+from warmpod_indexer.prompt import Prompt
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.tracing import Span
+from warmpod_router.lifecycle.authenticator import ANONYMOUS, Caller
+from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_status
+from warmpod_router.protocol.usage import EventStream
+from warmpod_router.scheduling.messages import Assignment, Submit, Usage
+
+REQUEST_ID_HEADER = "x-request-id"
+RANK_HEADER = "x-data-parallel-rank"
+CLIENT_LEFT = 499
+
+_is_usable_id = re.compile(r"[!-~]{1,128}").fullmatch
+_PROCESS = secrets.token_hex(8)
+_serials = itertools.count(secrets.randbits(32))
+
+
+def request_id(given: str | None) -> str:
+    """The caller's own id where it is short and printable, or else a new one."""
+    return given if given and _is_usable_id(given) else f"{_PROCESS}{next(_serials):016x}"
+
+
+@dataclass(eq=False, slots=True)
+class Leg:
+    """A request's stay on one pod. A retry is a new leg."""
+
+    request: Submit = field(repr=False)
+    assignment: Assignment
+    pod: Pod
+    status: int | None = None
+    """Set once there is an answer that could be passed to the client."""
+    events: EventStream | None = None
+    """Set for an answer of server-sent events."""
+    document: bytes = field(default=b"", repr=False)
+    """Any other answer, or as much of it as is kept."""
+    first_output_at: float | None = None
+    failure: Failure | None = None
+    usage: Usage | None = None
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.failure.verdict if self.failure else Verdict.SUCCESS
+
+    def answered(self, status: int, content_type: str) -> None:
+        self.status, self.failure = status, judge_status(status, self.request.adapter)
+        if status == 200 and content_type.lower().startswith("text/event-stream"):
+            self.events = EventStream()
+
+
+@dataclass(eq=False, slots=True)
+class RequestContext:
+    id: str
+    route: str
+    span: Span | None
+    arrived_at: float = field(default_factory=time.monotonic)
+    caller: Caller = ANONYMOUS
+    body: bytes = field(default=b"", repr=False)
+    """The body as it goes to the pod."""
+    model: str | None = None
+    """Set only to a name that a pod serves."""
+    is_batch: bool = False
+    prompt: Prompt | None = None
+    legs: list[Leg] = field(default_factory=list)
+    status: int = CLIENT_LEFT
+    """The status that the client got, or that stands for how the answer ended."""
+    refusal: str | None = None
+    """The error code, if the router answered in place of a pod."""
+
+    def request_headers(self) -> dict[str, str]:
+        """What the pod gets besides the client's own headers."""
+        headers, assignment = {REQUEST_ID_HEADER: self.id, **self.caller.headers_for_pod}, self.legs[-1].assignment
+        if assignment.pins_rank:
+            headers[RANK_HEADER] = str(assignment.rank)
+        if self.span is not None:
+            headers["traceparent"] = self.span.traceparent
+        return headers
+
+    def answer_headers(self) -> dict[str, str]:
+        if not self.legs:
+            return {REQUEST_ID_HEADER: self.id}
+        assignment = self.legs[-1].assignment
+        predicted = str(assignment.predicted_tokens)
+        return {"x-warmpod-pod": assignment.pod, "x-warmpod-cached-tokens": predicted, REQUEST_ID_HEADER: self.id}
+
+
+class Exchange(Protocol):
+    """How one request's bytes move. The proxy moves them itself, and the endpoint picker tells a gateway to."""
+
+    headers: Mapping[str, str]
+    fallbacks: int
+
+    async def read(self) -> bytes:
+        """The next part of the request's body, or nothing at its end."""
+
+    def reachable(self) -> frozenset[str] | None:
+        """The pods to which the next leg can go. None for all."""
+
+    async def send(self, context: RequestContext, leg: Leg) -> None:
+        """Returns when the leg has failed, or its answer has begun."""
+
+    async def relay(self, context: RequestContext, leg: Leg) -> None:
+        """Passes the answer to the client."""
+
+    def refuse(self, context: RequestContext, error: ApiError) -> None:
+        """Answers in place of a pod."""

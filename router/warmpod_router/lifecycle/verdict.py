@@ -1,0 +1,80 @@
+"""What an answer, or the lack of one, means for the pod. Nothing else assigns blame."""
+
+import errno
+import os
+from enum import Enum, auto
+
+import aiohttp
+
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_router.lifecycle.watchdog import Stall, Stalled
+from warmpod_router.protocol.errors import try_later
+
+_NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH)
+
+
+class Verdict(Enum):
+    SUCCESS = auto()
+    REFUSAL = auto()
+    """The pod found the request wrong. The client gets that answer."""
+    BUSY = auto()
+    """The pod cannot take the request now. Another pod is tried, and this one is not blamed."""
+    FAULT = auto()
+    """The pod failed. Another pod is tried, and the failure counts towards outlier ejection."""
+    ABORTED = auto()
+    """The router itself ended the leg."""
+
+
+class Failure(Exception):
+    """A leg that did not succeed, and what the client is told if no answer follows."""
+
+    def __init__(self, verdict: Verdict, reason: str, error: ApiError, *, pod_is_down: bool = False) -> None:
+        super().__init__(error.message)
+        self.verdict, self.error = verdict, error
+        self.reason = reason
+        """A metric label: connect, broken, timeout, frozen, status or shutdown."""
+        self.pod_is_down = pod_is_down
+        """Whether to eject the pod without waiting for a health check."""
+
+
+def judge_status(status: int, adapter: str | None) -> Failure | None:
+    if status < 400:
+        return None
+    if status == 429 or (status == 404 and adapter):  # The adapter may have been unloaded a moment ago.
+        verdict = Verdict.BUSY
+    else:  # 501 says that the model does not support the route.
+        verdict = Verdict.FAULT if status >= 500 and status != 501 else Verdict.REFUSAL
+    return Failure(verdict, "status", ApiError(status, f"The pod answered {status}."))
+
+
+def judge_error(error: BaseException) -> Failure:
+    if isinstance(error, Stalled):
+        if error.cause is Stall.SHUTDOWN:
+            return Failure(Verdict.ABORTED, "shutdown", stalled_client(error))
+        silence = "has stopped responding" if error.cause is Stall.FROZEN else f"sent nothing for {error.seconds:g} s"
+        return Failure(Verdict.FAULT, error.cause.value, ApiError(504, f"The pod {silence}.", code="pod_timeout"))
+    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+        return unreachable(_cause(error), pod_is_down=getattr(error, "errno", None) in _NOBODY_THERE)
+    return Failure(Verdict.FAULT, "broken", ApiError(502, "The connection to the pod broke.", code="pod_disconnected"))
+
+
+def unreachable(cause: str, *, pod_is_down: bool = False) -> Failure:
+    error = ApiError(503, f"Cannot connect to the pod: {cause}.", code="pod_unreachable")
+    return Failure(Verdict.FAULT, "connect", error, pod_is_down=pod_is_down)
+
+
+def stalled_client(stall: Stalled) -> ApiError:
+    """The refusal of a request that was still arriving, or being held."""
+    if stall.cause is Stall.SHUTDOWN:
+        return try_later(503, "shutting_down", "The router is shutting down.")
+    return ApiError(408, f"No more of the body came for {stall.seconds:g} s.", code="client_timeout")
+
+
+def _cause(error: aiohttp.ClientConnectorError | TimeoutError) -> str:
+    if isinstance(error, TimeoutError):
+        return "timed out"
+    if isinstance(error, aiohttp.ClientSSLError):
+        return "TLS failed"
+    if isinstance(error, aiohttp.ClientConnectorDNSError) or not error.errno:
+        return "its address is not usable"
+    return os.strerror(error.errno).lower()

@@ -1,0 +1,80 @@
+"""Runs the scheduler on the real clock, and hands its decisions to the requests that wait for them."""
+
+import asyncio
+import contextlib
+import math
+import time
+
+from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Pod
+from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.scorer import Scorer, ScorerUnavailable
+from warmpod_proto.runtime.tasks import BackgroundTasks
+from warmpod_router.scheduling.messages import (
+    Assignment,
+    Cancelled,
+    Finished,
+    Message,
+    Rejection,
+    Rescore,
+    Rescored,
+    Submit,
+    Tick,
+)
+from warmpod_router.scheduling.scheduler import FleetScheduler
+
+Scheduled = tuple[Assignment, Pod] | Rejection
+
+
+class Driver:
+    def __init__(self, scheduler: FleetScheduler, fleet: Fleet, scorer: Scorer, tasks: BackgroundTasks) -> None:
+        self.scheduler = scheduler
+        self._fleet, self._scorer, self._tasks = fleet, scorer, tasks
+        self._waiting: dict[int, asyncio.Future[Scheduled]] = {}
+        self._prompts: dict[int, Prompt | None] = {}
+        self._timer: asyncio.Handle | None = None
+        self._timer_at = math.inf
+        self._due = asyncio.Event()
+
+    async def schedule(self, request: Submit, prompt: Prompt | None) -> Scheduled:
+        """Waits while the leg is held. An assigned leg must be ended with `Finished`."""
+        decided: asyncio.Future[Scheduled] = asyncio.get_running_loop().create_future()
+        self._waiting[request.leg], self._prompts[request.leg] = decided, prompt
+        try:
+            self.send(request)
+            return await decided
+        except asyncio.CancelledError:
+            self.send(Cancelled(request.leg))
+            raise
+        finally:
+            del self._waiting[request.leg]
+
+    def send(self, message: Message) -> None:
+        now = time.monotonic()
+        if isinstance(message, Finished | Cancelled):
+            self._prompts.pop(message.leg, None)
+        for decision in self.scheduler.handle(message, now):
+            if isinstance(decision, Rescore):
+                self._tasks.start(self._rescore(decision))
+            elif not (decided := self._waiting[decision.leg]).done():
+                if isinstance(decision, Rejection):
+                    del self._prompts[decision.leg]
+                    decided.set_result(decision)
+                else:
+                    decided.set_result((decision, self._fleet.pods[decision.pod]))
+        if (wake_at := self.scheduler.wake_at) < self._timer_at:
+            if self._timer is not None:
+                self._timer.cancel()
+            self._timer, self._timer_at = asyncio.get_running_loop().call_later(wake_at - now, self._due.set), wake_at
+
+    async def run(self) -> None:
+        while await self._due.wait():
+            self._due.clear()
+            self._timer_at = math.inf
+            self.send(Tick())
+
+    async def _rescore(self, request: Rescore) -> None:
+        await asyncio.sleep(request.after_seconds)
+        if prompt := self._prompts.get(request.leg):
+            with contextlib.suppress(ScorerUnavailable):
+                self.send(Rescored(request.leg, await self._scorer.score(prompt, [request.pod])))

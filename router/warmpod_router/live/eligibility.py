@@ -1,0 +1,61 @@
+"""Which pods may take a leg now. The scheduler asks at each pricing, so a held leg follows the fleet."""
+
+import math
+import time
+from collections.abc import Collection, Container, Mapping
+from typing import NamedTuple
+
+from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Change, Pod
+from warmpod_router.live.outliers import OutlierDetector
+from warmpod_router.scheduling.messages import Submit
+
+
+class _Serving(NamedTuple):
+    pods: Mapping[str, Pod]
+    shortest_context: float
+
+
+class Eligibility:
+    def __init__(self, fleet: Fleet, outliers: OutlierDetector) -> None:
+        self._fleet = fleet
+        self._outliers = outliers
+        self._by_model: dict[str | None, _Serving] = {}
+        fleet.subscribe(self._on_change)
+
+    def pods(self, request: Submit) -> Collection[str]:
+        pods, shortest_context = self._serving(request.model)
+        if request.subset is not None:
+            pods = {name: pods[name] for name in sorted(request.subset) if name in pods}
+        prompt = request.prompt
+        if prompt and not prompt.estimated and (needed := prompt.tokens + (request.max_tokens or 1)) > shortest_context:
+            # If no pod's context holds the request, those with the longest get to refuse it.
+            enough = min(needed, max(map(_context, pods.values()), default=0))
+            pods = {name: pod for name, pod in pods.items() if _context(pod) >= enough}
+        pods = _without(pods, request.excluded)
+        # The rest are preferences: a doubtful pod is better than none.
+        if self._outliers.failing:
+            pods = _without(pods, self._outliers.ejected(time.monotonic())) or pods
+            if request.retry:  # A request has few tries, so none is spent on a pod whose latest request failed.
+                pods = _without(pods, self._outliers.failing) or pods
+        return pods
+
+    def _serving(self, model: str | None) -> _Serving:
+        if (serving := self._by_model.get(model)) is None:
+            pods = self._fleet.serving(model)
+            serving = _Serving({pod.id: pod for pod in pods}, min(map(_context, pods), default=math.inf))
+            if pods:
+                self._by_model[model] = serving
+        return serving
+
+    def _on_change(self, pod: Pod, change: Change) -> None:
+        if change is not Change.LOAD:
+            self._by_model.clear()
+
+
+def _context(pod: Pod) -> float:
+    return (pod.models and pod.models.max_model_len) or math.inf
+
+
+def _without(pods: Mapping[str, Pod], left_out: Container[str]) -> Mapping[str, Pod]:
+    return {name: pod for name, pod in pods.items() if name not in left_out} if left_out else pods

@@ -1,0 +1,114 @@
+"""Router replicas tell each other their load through a Redis channel. No request ever waits for it."""
+
+import asyncio
+import secrets
+import time
+from typing import NamedTuple
+
+import msgspec
+from prometheus_client import CollectorRegistry, Gauge
+
+from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.redis_client import RedisSettings, connect, describe_error, redis_errors
+from warmpod_router.live.driver import Driver
+from warmpod_router.scheduling.messages import PeersReported, SharedLoad
+
+log = ThrottledLog(__name__)
+
+_FORMAT = "v1"
+_TICK_SECONDS = 0.05
+_HEARTBEAT_SECONDS = 0.5
+_FORGET_SECONDS = 2.0
+_RETRY_SECONDS = 0.5
+_MAX_PEERS = 1024
+
+
+class _LoadReport(msgspec.Struct, array_like=True):
+    router: str
+    loads: list[SharedLoad]
+
+
+class _Peer(NamedTuple):
+    heard_at: float
+    loads: list[SharedLoad]
+
+
+_decode_report = msgspec.msgpack.Decoder(_LoadReport).decode
+
+
+class PeerRouters:
+    def __init__(self, settings: RedisSettings, driver: Driver, registry: CollectorRegistry) -> None:
+        self._redis = connect(settings)
+        self._driver = driver
+        self._channel = settings.redis_key("load", _FORMAT)
+        self._name = secrets.token_hex(8)
+        self._peers: dict[str, _Peer] = {}
+        self._news = False
+        known = Gauge("warmpod_router_peers", "Other routers whose load is known.", registry=registry)
+        known.set_function(lambda: len(self._peers))
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._tell())
+                group.create_task(self._listen())
+                group.create_task(self._apply())
+        finally:
+            await self._redis.aclose()
+
+    async def _tell(self) -> None:
+        told, told_at = None, 0.0
+        while True:
+            now = time.monotonic()
+            loads = self._driver.scheduler.ledger.shared_load(now)
+            if loads != told or now - told_at >= _HEARTBEAT_SECONDS:
+                try:
+                    await self._redis.publish(self._channel, msgspec.msgpack.encode(_LoadReport(self._name, loads)))
+                except redis_errors() as error:
+                    await _report_outage(error)
+                else:
+                    told, told_at = loads, now
+            await asyncio.sleep(_TICK_SECONDS)
+
+    async def _listen(self) -> None:
+        while True:
+            try:
+                async with self._redis.pubsub() as channel:
+                    await channel.subscribe(self._channel)
+                    # Our own heartbeats come back, so silence means that the connection is dead.
+                    while message := await channel.get_message(timeout=_FORGET_SECONDS):
+                        if message["type"] == "message":
+                            self._hear(message["data"])
+            except redis_errors() as error:
+                await _report_outage(error)
+
+    def _hear(self, data: bytes) -> None:
+        try:
+            report = _decode_report(data)
+        except (ValueError, RecursionError):
+            report = None
+        if report is None or not all(map(_is_plausible, report.loads)):
+            log.warning("ignoring a message on the Redis channel %s that is no load report", self._channel)
+        elif report.router != self._name and (report.router in self._peers or len(self._peers) < _MAX_PEERS):
+            self._peers[report.router] = _Peer(time.monotonic(), report.loads)
+            self._news = True
+
+    async def _apply(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            now = time.monotonic()
+            living = {name: peer for name, peer in self._peers.items() if now - peer.heard_at < _FORGET_SECONDS}
+            if self._news or len(living) < len(self._peers):
+                self._peers, self._news = living, False
+                busy = [peer for peer in living.values() if peer.loads]
+                age = sum(now - peer.heard_at for peer in busy) / max(1, len(busy))
+                self._driver.send(PeersReported([load for peer in busy for load in peer.loads], age))
+
+
+def _is_plausible(load: SharedLoad) -> bool:
+    return all(0 <= value < 2**40 for value in msgspec.structs.astuple(load) if isinstance(value, int | float))
+
+
+async def _report_outage(error: BaseException) -> None:
+    log.warning("cannot share load through Redis, and routing goes on without: %s", describe_error(error))
+    await asyncio.sleep(_RETRY_SECONDS)

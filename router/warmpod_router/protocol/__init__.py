@@ -1,0 +1,1 @@
+"""The inference APIs: routes, bodies, usage and errors."""

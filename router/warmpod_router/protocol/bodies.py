@@ -1,0 +1,72 @@
+"""The only edits that the router makes to a request body, and the little that it reads from a form."""
+
+import base64
+import hmac
+import re
+from collections.abc import Callable
+
+import msgspec
+
+from warmpod_indexer.tokens.json_limits import leniently
+from warmpod_proto.runtime.errors import ApiError
+
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_decode_salt: Callable[[bytes | msgspec.Raw], str | None] = msgspec.json.Decoder(str | None).decode
+_find_form_model = re.compile(rb'; name="?model"?\r\n').search
+_LONGEST_FORM_PART = 2048
+
+
+def tenant_salt(key: str, own_salt: str | None) -> str:
+    """A salt that only the key's holder can produce. The caller's own salt still divides that cache further."""
+    message = b"warmpod cache salt 1\0" + (own_salt or "").encode(errors="surrogatepass")
+    digest = hmac.digest(key.encode(errors="surrogateescape"), message, "sha256")
+    return base64.urlsafe_b64encode(digest[:24]).decode()
+
+
+def edited(body: bytes, salt_key: str | None) -> tuple[bytes, str | None]:
+    """A valid JSON object as it goes to the pod, and the `cache_salt` that was derived from `salt_key`."""
+    fields = leniently(_decode_fields, body)
+    changes = _without_report_mode(fields)
+    salt = None
+    if salt_key is not None:
+        salt = tenant_salt(salt_key, _own_salt(fields))
+        changes["cache_salt"] = salt
+    if not changes:
+        return body, None
+    if fields and changes.keys().isdisjoint(fields):
+        end = body.rindex(b"}")
+        return b"%b,%b%b" % (body[:end], msgspec.json.encode(changes)[1:-1], body[end:]), salt
+    # Encoding anew also drops a second copy of a key, which the engine might prefer. Values keep their bytes.
+    return msgspec.json.encode(fields | changes), salt
+
+
+def _without_report_mode(fields: dict[str, msgspec.Raw]) -> dict[str, object]:
+    """Drops `vllm_xargs.kv_cache_report_mode`.
+
+    Set to `full`, it makes vLLM announce cached blocks again with no second removal to follow, so that every index
+    would credit the pod with them for ever.
+    """
+    try:
+        options = _decode_fields(fields.get("vllm_xargs", b"{}"))
+    except ValueError:
+        return {}
+    return {} if options.pop("kv_cache_report_mode", None) is None else {"vllm_xargs": options}
+
+
+def _own_salt(fields: dict[str, msgspec.Raw]) -> str | None:
+    try:
+        return _decode_salt(fields.get("cache_salt", b"null"))
+    except ValueError:
+        raise ApiError(400, "`cache_salt` must be a text.", param="cache_salt") from None
+
+
+def form_model(body: bytes) -> str | None:
+    """The `model` field of a multipart form."""
+    found = _find_form_model(body)
+    if found is None:
+        return None
+    _, _, value = body[found.start() : found.start() + _LONGEST_FORM_PART].partition(b"\r\n\r\n")
+    try:
+        return value.partition(b"\r\n")[0].decode() or None
+    except UnicodeDecodeError:
+        raise ApiError(400, "The form's model is not UTF-8.", param="model") from None

@@ -1,0 +1,155 @@
+"""What the scheduler is told, and what it answers. Messages hold values only, so they can cross a process boundary."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+from msgspec import Struct
+
+from warmpod_indexer.keys import prompt_keys
+from warmpod_indexer.pods import EngineLoad
+from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.scores import PodScore, PodState
+
+
+class Usage(NamedTuple):
+    """The token counts that an engine reported."""
+
+    prompt_tokens: int | None
+    output_tokens: int | None
+    cached_tokens: int | None
+
+
+class KeyedPrompt(Struct, gc=False):
+    """A `Prompt` without its token ids."""
+
+    tokens: int
+    keys: bytes
+    """Packed keys of the blocks that can be hit. An engine always computes the last token."""
+    estimated: bool
+    reads_cache: bool
+
+    @classmethod
+    def of(cls, prompt: Prompt, base_model: str, adapter: str | None, block_size: int) -> Self:
+        tokens, keys = len(prompt.tokens), prompt_keys(prompt, base_model, adapter, block_size)
+        return cls(tokens, keys[: max(0, tokens - 1) // block_size].tobytes(), prompt.estimated, prompt.reads_cache)
+
+
+class SharedLoad(Struct, frozen=True, array_like=True, gc=False):
+    """What one router has in flight on one target, as it tells the other routers."""
+
+    pod: str
+    rank: int
+    in_flight: int
+    queued_tokens: int
+    backlog_seconds: float
+    context_tokens: int
+    distinct_tokens: int = 0
+
+
+class Submit(Struct, tag=True, kw_only=True):
+    """Asks for a pod for one leg. The answer is an `Assignment` or a `Rejection`, at once or after a hold."""
+
+    leg: int
+    model: str | None = None
+    adapter: str | None = None
+    prompt: KeyedPrompt | None = None
+    """None for a request that cannot be scored. It goes by load."""
+    size_hint: int = 0
+    """A guess at the number of prompt tokens, for a request without a prompt."""
+    scores: Sequence[PodScore] | None = None
+    """Best first. None if the indexer did not answer, or was not asked."""
+    stream: bool = False
+    max_tokens: int | None = None
+    rank: int | None = None
+    """The data-parallel rank, if the client chose one."""
+    subset: frozenset[str] | None = None
+    """The only pods that may take the leg, if a gateway names any."""
+    excluded: frozenset[str] = frozenset()
+    retry: bool = False
+    """A retry is never held."""
+    fallbacks: int = 0
+    """How many next-best pods to name."""
+
+
+class FirstToken(Struct, tag=True):
+    leg: int
+
+
+class Rescored(Struct, tag=True):
+    """The reply to a `Rescore`."""
+
+    leg: int
+    scores: Sequence[PodScore]
+
+
+class Finished(Struct, tag=True):
+    leg: int
+    usage: Usage | None = None
+    served: bool = True
+    """False if the pod failed or refused the leg."""
+
+
+class Cancelled(Struct, tag=True):
+    """The leg was never sent: its client left while it was held."""
+
+    leg: int
+
+
+class PodChanged(Struct, tag=True):
+    """A pod has joined, or its pool, ranks or eligibility may have changed."""
+
+    pod: str
+    pool: str
+    block_sizes: dict[int, int | None]
+    """By data-parallel rank, with None where the size is not known. Empty for a pod that has left."""
+
+
+class LoadMeasured(Struct, tag=True):
+    pod: str
+    rank: int
+    load: EngineLoad
+
+
+class PeersReported(Struct, tag=True):
+    """Replaces what is known of all other routers' requests."""
+
+    loads: Sequence[SharedLoad]
+    age_seconds: float = 0.0
+
+
+class Tick(Struct, tag=True):
+    """The scheduler's `wake_at` has come."""
+
+
+class Assignment(Struct, tag=True, kw_only=True):
+    leg: int
+    pod: str
+    rank: int
+    pins_rank: bool
+    """Whether the pod has several ranks, and so must be told which one."""
+    state: PodState
+    prompt_tokens: int
+    predicted_tokens: int
+    """The `cached_tokens` that the pod should report."""
+    indexed_tokens: int | None
+    """The same, if it rests on the index alone, so that a miss is the index's fault."""
+    held_seconds: float
+    fallbacks: list[str]
+
+
+class Rejection(Struct, tag=True):
+    leg: int
+    retry_after: int | None = None
+    """Set if the queue is full. Otherwise no pod is eligible."""
+
+
+class Rescore(Struct, tag=True):
+    """Asks for the leg's score on its pod after a delay. Without a stream, only the index shows a prefill's end."""
+
+    leg: int
+    pod: str
+    after_seconds: float
+
+
+Message = Submit | FirstToken | Rescored | Finished | Cancelled | PodChanged | LoadMeasured | PeersReported | Tick
+Decision = Assignment | Rejection | Rescore

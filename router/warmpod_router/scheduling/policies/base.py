@@ -1,0 +1,24 @@
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Sequence
+
+from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
+from warmpod_router.scheduling.state.target import Target
+
+Terms = tuple[float, ...]
+
+
+class Policy(ABC):
+    terms: tuple[str, ...] = ()
+    """The names of the numbers that `price` gives for a candidate, as an explanation shows them."""
+
+    @abstractmethod
+    def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
+        """The terms of each candidate's cost. The lowest sum wins, and a tie goes to the one chosen longest ago."""
+
+    def hold(self, match: PrefixMatch, best: Candidate, now: float) -> float:
+        """The seconds to keep the leg in the router before asking again. At 0 it goes to `best`."""
+        return 0.0
+
+    def shortlist(self, match: PrefixMatch, eligible: Collection[str]) -> list[Target]:
+        """The targets to price. Pricing all of a large fleet is slow."""
+        return match.targets(eligible)

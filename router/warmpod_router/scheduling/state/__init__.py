@@ -1,0 +1,1 @@
+"""What the scheduler keeps between messages: load, routed prefixes and learned speeds."""

@@ -1,0 +1,77 @@
+"""The fleet's targets, by pod and pool, and the legs on them."""
+
+from collections.abc import Iterable
+
+from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
+from warmpod_router.scheduling.messages import PodChanged, SharedLoad, Usage
+from warmpod_router.scheduling.state.account import SeenPrefixes, TokenAccount
+from warmpod_router.scheduling.state.entry import LedgerEntry
+from warmpod_router.scheduling.state.memory import PrefixMemory
+from warmpod_router.scheduling.state.speeds import Pool
+from warmpod_router.scheduling.state.target import OtherLoad, Target
+from warmpod_router.scheduling.state.timing import SpeedMeter
+
+
+class Ledger:
+    def __init__(self, block_size: int) -> None:
+        self.pods: dict[str, dict[int, Target]] = {}
+        self.entries: dict[int, LedgerEntry] = {}
+        self.memory = PrefixMemory(block_size)
+        self.account = TokenAccount()
+        self._seen = SeenPrefixes(block_size)
+        self._pools: dict[str, Pool] = {}
+        self._meters: dict[Target, SpeedMeter] = {}
+        self._with_peers: list[Target] = []
+        self._legs_sent = 0
+
+    def targets(self) -> list[Target]:
+        return list(self._meters)
+
+    def target(self, pod: str, rank: int) -> Target | None:
+        return ranks.get(rank) if (ranks := self.pods.get(pod)) else None
+
+    def set_pod(self, change: PodChanged) -> list[Target]:
+        """Returns the pod's targets, old and new. A pod that moves to another pool starts afresh."""
+        before, pool = self.pods.pop(change.pod, {}), self._pools.setdefault(change.pool, Pool())
+        kept = {rank: target for rank, target in before.items() if rank in change.block_sizes and target.pool is pool}
+        for rank, block_size in change.block_sizes.items():
+            if (target := kept.get(rank)) is None:
+                target = Target(change.pod, rank, pool)
+                self._meters[target] = SpeedMeter(target)
+                pool.targets += 1
+            target.block_size = block_size
+            self.pods.setdefault(change.pod, {})[rank] = target
+        gone = [target for rank, target in before.items() if rank not in kept]
+        for target in gone:
+            target.removed = True
+            target.pool.targets -= 1
+            self.memory.forget(target)
+            del self._meters[target]
+        self._pools = {name: pool for name, pool in self._pools.items() if pool.targets}
+        return [*gone, *self.pods.get(change.pod, {}).values()]
+
+    def open(self, match: PrefixMatch, chosen: Candidate, best_hit: int, now: float) -> LedgerEntry:
+        self._legs_sent = chosen.target.last_chosen = self._legs_sent + 1
+        entry = LedgerEntry(match, chosen, best_hit, self._meters[chosen.target], self.memory, now)
+        self.entries[match.request.leg] = entry
+        return entry
+
+    def close(self, leg: int, now: float, usage: Usage | None, served: bool) -> Target:
+        entry = self.entries.pop(leg)
+        entry.close(now, usage, served)
+        if served:  # A refused prompt was never cached, and must not later count as evicted.
+            entry.count_tokens(self.account, self._seen)
+        return entry.target
+
+    def shared_load(self, now: float) -> list[SharedLoad]:
+        """This router's requests, for the other routers."""
+        return [target.share(now) for target in self._meters if target.in_flight]
+
+    def set_peer_load(self, loads: Iterable[SharedLoad], reported_at: float) -> None:
+        for target in self._with_peers:
+            target.peers = OtherLoad()
+        self._with_peers = []
+        for load in loads:
+            if found := self.target(load.pod, load.rank):
+                found.peers.add(load, reported_at)
+                self._with_peers.append(found)
