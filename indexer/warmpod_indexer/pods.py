@@ -21,6 +21,11 @@ class PodSpec:
     ranks: int = 1
     instance: str = ""
     """Tells a new pod from an earlier one at the same address: the UID, on Kubernetes."""
+    first_rank: int = 0
+    """The engine's own number for the pod's rank 0, where several pods share one data-parallel group.
+
+    Everywhere else in warmpod a rank is its number within its pod, as in the `X-data-parallel-rank` header.
+    """
 
     METAVAR = "POD"
     SEPARATOR = r"(?i)[\s,]+(?=https?://)"
@@ -72,6 +77,8 @@ class ServedModels:
     adapters: Mapping[str, str | None] = field(default_factory=dict)
     """Each adapter's name and `root`."""
     max_model_len: int | None = None
+    owner: str | None = None
+    """The base model's `owned_by`, where an engine writes its name."""
 
     def serves(self, model: str) -> bool:
         return model in self.names or model in self.adapters

@@ -12,7 +12,8 @@ import zmq.asyncio
 
 from tests.support.processes import free_endpoint
 from tests.worker.serving import serving, until
-from warmpod_indexer.fleet.gauges import read_gauges
+from warmpod_indexer.engines.gauges import read_gauges
+from warmpod_indexer.engines.worker import WarmpodWorker
 from warmpod_proto.kv import framing
 from warmpod_proto.runtime.addresses import Endpoint
 from warmpod_worker.settings import AdapterOption
@@ -145,7 +146,7 @@ async def test_a_client_that_disconnects_frees_its_blocks(stream):
         body = {"model": "a", "prompt": "x" * 100, "max_tokens": 500_000, "stream": stream}
         requests = [asyncio.create_task(pod.post("/v1/completions", **body)) for _ in range(2)]
         await until(lambda: pod.worker.scheduler.running and pod.worker.scheduler.waiting)
-        load = read_gauges((await pod.get("/metrics")).encode(), 0).load[0]
+        load = read_gauges((await pod.get("/metrics")).encode(), WarmpodWorker.metrics, 0).load[0]
         assert (load.running, load.waiting, load.active_adapters, load.max_adapters) == (1, 1, {"a"}, 2)
         assert (load.cache_tokens, load.kv_usage > 0) == (1_000_000, True)
         for request in requests:

@@ -1,15 +1,20 @@
 """Our own HTTP calls to engines."""
 
-from collections.abc import Mapping
+import asyncio
+import contextlib
+import errno
+import socket
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
 
-from warmpod_proto.runtime.connections import describe
+from warmpod_proto.runtime.connections import describe, is_local_limit
 
 # A rendered prompt of two million tokens fits.
 _MAX_REPLY_BYTES = 64 * 2**20
+_TIMEOUT_TICKS = 30
 
 
 class EngineError(Exception):
@@ -20,8 +25,16 @@ class EngineDown(EngineError):
     """No connection to the engine could be made."""
 
 
+class EngineRefusing(EngineDown):
+    """The engine's port refused the connection."""
+
+
 class EngineSilent(EngineError):
     """The engine did not answer in time."""
+
+
+class LocalLimit(EngineError):
+    """This process ran out of descriptors or memory, which says nothing about the engine."""
 
 
 class Reply(NamedTuple):
@@ -40,44 +53,93 @@ class EngineCalls:
     """Must be made and closed inside the event loop."""
 
     def __init__(self, api_key: str | None) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0),
-            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            cookie_jar=aiohttp.DummyCookieJar(),
+        # Compression is declined, so that the size of an answer is the size that arrives.
+        headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        self._kept_alive, self._one_use = (
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0, force_close=force_close),
+                headers=headers,
+                cookie_jar=aiohttp.DummyCookieJar(),
+                timeout=aiohttp.ClientTimeout(),
+                auto_decompress=False,
+            )
+            for force_close in (False, True)
         )
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._kept_alive.close()
+        await self._one_use.close()
 
     async def call(
-        self, method: str, url: str, json: object, timeout: float, headers: Mapping[str, str] | None = None
+        self,
+        method: str,
+        url: str,
+        json: object,
+        timeout: float,
+        headers: Mapping[str, str] | None = None,
+        *,
+        max_bytes: int = _MAX_REPLY_BYTES,
+        new_connection: bool = False,
     ) -> Reply:
         body = json if json is None or isinstance(json, bytes) else msgspec.json.encode(json)
         try:
-            async with self._session.request(
-                method,
-                url,
-                data=body,
-                headers=headers if body is None else {"Content-Type": "application/json", **(headers or {})},
-                timeout=aiohttp.ClientTimeout(total=timeout, ceil_threshold=float("inf")),
-                allow_redirects=False,  # Addresses come from configuration and discovery alone.
-            ) as response:
-                return Reply(response.status, await _read(response))
+            async with (
+                _timeout_in_ticks(timeout),
+                (self._one_use if new_connection else self._kept_alive).request(
+                    method,
+                    url,
+                    data=body,
+                    headers=headers if body is None else {"Content-Type": "application/json", **(headers or {})},
+                    allow_redirects=False,  # Addresses come from configuration and discovery alone.
+                ) as response,
+            ):
+                return Reply(response.status, await _read(response, max_bytes))
         except TimeoutError:
             raise EngineSilent(f"no answer in {timeout:g} s") from None
         except aiohttp.ClientConnectorError as error:
-            raise EngineDown(f"cannot connect: {describe(error.os_error)}") from None
+            raise _connect_failure(error.os_error) from None
         except (aiohttp.InvalidURL, UnicodeError):
             raise EngineDown("cannot connect: the host name is not valid") from None
         except (aiohttp.ClientError, OSError) as error:
-            raise EngineError(f"the connection broke: {type(error).__name__}") from None
+            kind = LocalLimit if is_local_limit(error) else EngineError
+            raise kind(f"the connection broke: {type(error).__name__}") from None
 
 
-async def _read(response: aiohttp.ClientResponse) -> bytes:
-    chunks, size = [], 0
+@contextlib.asynccontextmanager
+async def _timeout_in_ticks(seconds: float) -> AsyncIterator[None]:
+    """Each tick takes a pass of the event loop, so a saturated or paused process gives the engine longer."""
+    loop = asyncio.get_running_loop()
+    timer: asyncio.TimerHandle
+
+    def tick(left: int) -> None:
+        nonlocal timer
+        if left:
+            timer = loop.call_later(seconds / _TIMEOUT_TICKS, tick, left - 1)
+        else:
+            timeout.reschedule(loop.time())
+
+    async with asyncio.timeout(None) as timeout:
+        timer = loop.call_later(seconds / _TIMEOUT_TICKS, tick, _TIMEOUT_TICKS - 1)
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+
+def _connect_failure(error: OSError) -> EngineError:
+    if isinstance(error, socket.gaierror):
+        try:
+            socket.socket().close()  # A resolver without a free descriptor reports an unknown name.
+        except OSError as limit:
+            error = limit
+    kind = LocalLimit if is_local_limit(error) else EngineRefusing if error.errno == errno.ECONNREFUSED else EngineDown
+    return kind(f"cannot connect: {describe(error)}")
+
+
+async def _read(response: aiohttp.ClientResponse, max_bytes: int) -> bytes:
+    body = bytearray()
     while chunk := await response.content.readany():
-        chunks.append(chunk)
-        size += len(chunk)
-        if size > _MAX_REPLY_BYTES:
-            raise EngineError(f"the answer is over {_MAX_REPLY_BYTES >> 20} MiB")
-    return b"".join(chunks)
+        body += chunk
+        if len(body) > max_bytes:
+            raise EngineError(f"the answer is over {max_bytes >> 20} MiB")
+    return bytes(body)

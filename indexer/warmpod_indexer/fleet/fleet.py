@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _CONFIGURED = "configuration"
 _REFRESH_WAIT_SECONDS = 1.0
-_ROUTING_CHANGES = frozenset({Change.REMOVED, Change.MODELS, Change.HEALTHY, Change.EJECTED})
+_ROUTING_CHANGES = frozenset({Change.REMOVED, Change.MODELS, Change.ENGINE, Change.HEALTHY, Change.EJECTED})
 
 
 class Fleet:
@@ -101,7 +101,13 @@ class Fleet:
         """The listener is first called with the changes that describe each pod as it is now."""
         self._listeners.append(listener)
         for pod in self._pods.values():
-            facts = {Change.ADDED: True, Change.MODELS: pod.models, Change.LOAD: pod.load, Change.HEALTHY: pod.healthy}
+            facts = {
+                Change.ADDED: True,
+                Change.ENGINE: pod.models,
+                Change.MODELS: pod.models,
+                Change.LOAD: pod.load,
+                Change.HEALTHY: pod.healthy,
+            }
             for change in (change for change, holds in facts.items() if holds):
                 listener(pod, change)
 

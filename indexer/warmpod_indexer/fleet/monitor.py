@@ -7,11 +7,14 @@ import random
 import time
 from dataclasses import replace
 
-from warmpod_indexer.fleet.calls import EngineCalls, EngineDown, EngineError, EngineSilent, Reply
-from warmpod_indexer.fleet.gauges import read_gauges
+from warmpod_indexer import engines
+from warmpod_indexer.engines import Engine
+from warmpod_indexer.engines.gauges import GaugeReader, Gauges
+from warmpod_indexer.engines.pages import served_models
+from warmpod_indexer.fleet.calls import EngineCalls, EngineDown, EngineError, EngineRefusing, EngineSilent, LocalLimit
 from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Pod, PodListener
-from warmpod_indexer.fleet.reports import served_models, with_sglang_sources, with_vllm_sources
+from warmpod_indexer.fleet.routes import NO_SUCH_ROUTE, PodRoutes
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_proto.runtime.logs import ThrottledLog
 
@@ -22,10 +25,10 @@ _FAILURES_TO_EJECT = 2
 _MAX_REFRESHES = 2
 _FIRST_RETRY_SECONDS = 0.1
 _RECHECK_SECONDS = 0.25
-_OWN_STALL_SECONDS = 0.25
-_IDLE_METRICS_SECONDS = 30.0
-_NO_SUCH_ROUTE = (404, 405, 501)
-_SOURCE_ROUTES = (("/kv_event_sources", with_vllm_sources), ("/server_info", with_sglang_sources))
+# The engine's own pages are read at doubling pauses, up to this many intervals of /v1/models.
+_LONGEST_PAGES_PAUSE = 12
+_ASLEEP = "its engine is asleep"
+_ALL_PAGES = tuple({path: None for engine in engines.ENGINES for path in engine.pages})
 
 
 class PodMonitor:
@@ -38,21 +41,21 @@ class PodMonitor:
         self.checked = asyncio.Event()
         """Set once the first check has ended, whatever it found."""
         self._settings = settings
-        self._calls = calls
+        self._routes = PodRoutes(calls, pod.spec.url, settings.health_timeout)
         self._pacing = pacing
         self._notify = notify
         self._check_now = asyncio.Event()
-        self._failures = self._refreshes = 0
-        self._health_path = "/health"
-        self._models_due = self._metrics_due = 0.0
-        self._sources_known = False
+        self._failures = self._refreshes = self._first_rank = 0
+        self._models_due = self._pages_due = self._pages_pause = 0.0
+        self._asleep = False
         self._reading_models = asyncio.Lock()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             group.create_task(self._poll_health())
             await self.checked.wait()
-            group.create_task(self._poll_metrics())
+            group.create_task(self._poll_load())
+            group.create_task(self._poll_pages())
 
     def report_failure(self, down: bool) -> None:
         if down:
@@ -68,25 +71,16 @@ class PodMonitor:
                 await self._read_models()
             self._refreshes -= 1
 
-    async def _read_models(self) -> None:
-        # Reads go one at a time, or a slow old answer could overwrite a new one.
-        async with self._reading_models:
-            reply = await self._get("/v1/models")
-            if reply.status != 200:
-                advice = "; give its key with --engine-api-key-file" if reply.status in (401, 403) else ""
-                raise EngineError(f"/v1/models answered {reply.status}{advice}")
-            if (models := served_models(reply.body)) is None:
-                raise EngineError("/v1/models lists no model")
-            self._models_due = time.monotonic() + self._pacing.models_interval()
-            if models != self.pod.models:
-                self.pod.models = models
-                self._notify(self.pod, Change.MODELS)
+    # Health
 
     async def _poll_health(self) -> None:
         while True:
             await self._pacing.turn()
             self._check_now.clear()
-            await self._check()
+            try:
+                await self._check()
+            except LocalLimit as error:
+                faults.warning("this process cannot check pod %s, which is not held against it: %s", self.pod.id, error)
             self.checked.set()
             pause = self._pacing.health_interval()
             if self._failures:
@@ -98,107 +92,208 @@ class PodMonitor:
                     await self._check_now.wait()
 
     async def _check(self) -> None:
-        started = time.monotonic()
+        pod = self.pod
         try:
+            if pod.models is None:
+                await self._read_models()  # The listing names the engine, and with it the health route.
             await self._ask_health()
+        except LocalLimit:
+            raise
         except EngineError as error:
-            # A timeout that fires late means that this process was paused, which says nothing about the pod.
-            if time.monotonic() - started < self._settings.health_timeout + _OWN_STALL_SECONDS:
-                self._fail(str(error), certain=isinstance(error, EngineDown))
-                self.pod.unresponsive = isinstance(error, EngineSilent) and not self.pod.healthy
+            pod.refusing = isinstance(error, EngineRefusing)
+            self._fail(str(error), certain=isinstance(error, EngineDown))
+            pod.unresponsive = isinstance(error, EngineSilent) and not pod.healthy
             return
-        self.pod.unresponsive = False
-        try:
-            await self._learn()
-        except EngineError as error:
-            if not self.pod.healthy:
-                self._fail(str(error), certain=True)
-                return
-            faults.warning("keeping the last known models of pod %s: %s", self.pod.id, error)
-        self._failures = 0
-        if not self.pod.healthy:
-            self.pod.healthy, self.pod.problem = True, None
-            log.info("pod %s is healthy", self.pod.id)
-            self._notify(self.pod, Change.HEALTHY)
+        pod.unresponsive = pod.refusing = False
+        if pod.healthy:
+            self._failures = 0
+        if time.monotonic() >= self._models_due and not await self._try_models():
+            return
+        if not pod.healthy:
+            await self._admit()
 
     async def _ask_health(self) -> None:
-        status = (await self._get(self._health_path)).status
-        if status in _NO_SUCH_ROUTE and self._health_path == "/health":
-            self._health_path = "/v1/models"  # Ollama has no health route.
-            status = (await self._get(self._health_path)).status
-        if not 200 <= status < 300:
-            raise EngineError(f"{self._health_path} answered {status}")
+        """A pod whose health route is slow while another route answers is busy, as in a long prefill, and passes."""
+        other_route = asyncio.create_task(self._other_route_answers())
+        try:
+            await self._ask_health_route()
+        except EngineSilent:
+            if not (other_route.done() and other_route.result()):
+                raise
+        finally:
+            other_route.cancel()
 
-    async def _learn(self) -> None:
-        if time.monotonic() >= self._models_due:
-            await self._read_models()
-        self.pod.problem = None  # The check can no longer fail, so `Fleet.ready` should wait for its end.
-        if not self._sources_known and self.given.events is None and self._settings.finds_event_sources:
-            with contextlib.suppress(EngineError):  # Asked again at the next check.
-                await self._read_sources()
-        if not self.pod.healthy:
-            await self._read_metrics()
+    async def _other_route_answers(self) -> bool:
+        await asyncio.sleep(self._settings.health_timeout / 4)
+        return await self._routes.page("/v1/models") is not None
 
-    async def _read_sources(self) -> None:
-        spec = self.given
-        for path, read in _SOURCE_ROUTES:
-            reply = await self._get(path)
-            if reply.status == 200 and (reported := read(self.given, reply.body)):
-                spec = replace(reported, replay=self.given.replay or reported.replay)
+    async def _ask_health_route(self) -> None:
+        *preferred, last = self.pod.engine.health_paths
+        for path in (*(path for path in preferred if not self._routes.lacks(path)), last):
+            try:
+                # An engine that is shutting down refuses new connections, and leaves the old ones open.
+                status = (await self._routes.get(path, new_connection=True)).status
+            except LocalLimit:
+                if self.pod.refusing:
+                    raise
+                status = (await self._routes.get(path)).status
+            if status not in NO_SUCH_ROUTE:
                 break
-        self._sources_known = True
-        if spec != self.pod.spec:
-            self.pod.spec = spec
-            log.info("pod %s says that it publishes events on %s", self.pod.id, spec.events or "no port")
-            self._notify(self.pod, Change.SOURCES)
+        if not 200 <= status < 300:
+            raise EngineError(f"{path} answered {status}")
+
+    async def _admit(self) -> None:
+        pod = self.pod
+        if not self._asleep:
+            pod.problem = None  # `Fleet.ready` waits for the end of this check.
+        if time.monotonic() >= self._pages_due:
+            await self._read_pages()
+        await self._read_load()
+        if self._asleep:
+            self._fail(_ASLEEP, certain=True)
+            return
+        pod.healthy, pod.problem, self._failures = True, None, 0
+        log.info("pod %s is healthy (%s)", pod.id, pod.engine)
+        self._notify(pod, Change.HEALTHY)
 
     def _fail(self, problem: str, *, certain: bool) -> None:
         pod = self.pod
         self._failures += 1
         if pod.healthy and self._failures == 1:
-            self._relearn(Change.SUSPECT)
+            self._notify(pod, Change.SUSPECT)
+        if problem is not _ASLEEP:
+            self._relearn()
         if pod.healthy and not certain and self._failures < _FAILURES_TO_EJECT:
             return
         if pod.problem is None:
             log.warning("pod %s is not healthy: %s", pod.id, problem)
-        pod.problem = problem
+        pod.problem, pod.load = problem, {}
         if pod.healthy:
-            pod.healthy, pod.load = False, {}
+            pod.healthy = False
             self._notify(pod, Change.EJECTED)
 
-    def _relearn(self, change: Change) -> None:
-        """Has all be read again, since the engine may have restarted with other models and ports."""
-        self._models_due, self._sources_known, self._health_path = 0.0, False, "/health"
-        self._notify(self.pod, change)
+    def _relearn(self) -> None:
+        """Has all be read again, since the engine may have restarted with other models, flags and ports."""
+        self._models_due = self._pages_due = self._pages_pause = 0.0
+        self._routes.forget()
 
-    async def _poll_metrics(self) -> None:
+    # Models
+
+    async def _try_models(self) -> bool:
+        try:
+            await self._read_models()
+        except EngineError as error:
+            if self.pod.healthy or isinstance(error, LocalLimit):
+                faults.warning("keeping the last known models of pod %s: %s", self.pod.id, error)
+            else:
+                self._fail(str(error), certain=True)
+            return False
+        return True
+
+    async def _read_models(self) -> None:
+        # Reads go one at a time, or a slow old answer could overwrite a new one.
+        async with self._reading_models:
+            pod, reply = self.pod, await self._routes.get("/v1/models")
+            if reply.status != 200:
+                advice = "; give its key with --engine-api-key-file" if reply.status in (401, 403) else ""
+                raise EngineError(f"/v1/models answered {reply.status}{advice}")
+            if (models := served_models(reply.body)) is None:
+                raise EngineError("/v1/models lists no model")
+            if pod.models is None or models.owner != pod.models.owner:
+                self._relearn()
+                self._set_engine((engines.by_owner(models.owner) or Engine)())
+            self._models_due = time.monotonic() + self._pacing.models_interval()
+            if models != pod.models:
+                pod.models = models
+                self._notify(pod, Change.MODELS)
+
+    # The engine's description of itself
+
+    async def _poll_pages(self) -> None:
+        while True:
+            await asyncio.sleep(self._pacing.health_interval())
+            if self.pod.healthy and time.monotonic() >= self._pages_due:
+                await self._read_pages()
+
+    async def _read_pages(self) -> None:
+        """A page that fails changes nothing that is known, and every page is read again."""
+        pod = self.pod
+        named = engines.by_owner(pod.models.owner if pod.models else None)
+        paths = named.pages if named else _ALL_PAGES
+        longest = _LONGEST_PAGES_PAUSE * self._pacing.models_interval()
+        self._pages_due = time.monotonic() + self._pages_pause
+        self._pages_pause = min(2 * self._pages_pause or self._pacing.health_interval(), longest)
+        bodies = await asyncio.gather(*map(self._routes.page, paths))
+        pages = {path: body for path, body in zip(paths, bodies, strict=True) if body is not None}
+        engine = pod.engine
+        if not named and (found := engines.by_pages(pages)) and found is not type(engine):
+            engine = found()
+        for path in pages.keys() & engine.pages:
+            with contextlib.suppress(ValueError):
+                engine = engine.read(path, pages[path])
+        self._set_engine(engine)
+        if pod.healthy:
+            self._update_sources()
+
+    def _set_engine(self, engine: Engine) -> None:
+        if engine != self.pod.engine:
+            self.pod.engine = engine
+            self._notify(self.pod, Change.ENGINE)
+
+    def _update_sources(self) -> None:
+        pod, spec = self.pod, replace(self.given, first_rank=self._first_rank)
+        if spec.events or self._settings.finds_event_sources:
+            spec = pod.engine.with_event_sources(spec)
+        if spec != pod.spec:
+            if spec.events != pod.spec.events:
+                log.info("pod %s says that it publishes events on %s", pod.id, spec.events or "no port")
+            pod.spec = spec
+            self._notify(pod, Change.SOURCES)
+
+    # Load
+
+    async def _poll_load(self) -> None:
         await asyncio.sleep(random.uniform(0, self._pacing.metrics_interval()))
         while True:
-            if self.pod.healthy and time.monotonic() >= self._metrics_due:
-                await self._read_metrics()
+            if self.pod.healthy:
+                await self._read_load()
             await asyncio.sleep(self._pacing.metrics_interval())
 
-    async def _read_metrics(self) -> None:
+    async def _read_load(self) -> None:
+        pod = self.pod
         try:
-            reply = await self._get("/metrics")
-            if reply.status == 307:  # Engines mount their metrics as an app of its own, under a trailing slash.
-                reply = await self._get("/metrics/")
+            gauges = await self._fetch_gauges()
         except EngineError:
             self._check_now.set()
+            gauges = None
+        if gauges and gauges.first_rank is not None:
+            self._first_rank = gauges.first_rank
+        self._update_sources()
+        if gauges is None:
+            self._asleep &= not self._routes.lacks("/metrics")
             return
-        pod, now = self.pod, time.monotonic()
-        self._metrics_due = now + _IDLE_METRICS_SECONDS if reply.status in _NO_SUCH_ROUTE else 0.0
-        if reply.status != 200:
-            return
-        pod.load, started_at = read_gauges(reply.body, now)
-        if started_at is not None:
-            restarted = pod.started_at not in (None, started_at)
-            pod.started_at = started_at
+        pod.load, self._asleep = gauges.load, gauges.asleep
+        if gauges.started_at is not None:
+            restarted = pod.started_at not in (None, gauges.started_at)
+            pod.started_at = gauges.started_at
             if restarted:
                 log.info("pod %s has restarted", pod.id)
-                self._relearn(Change.RESTARTED)
+                self._relearn()
+                self._notify(pod, Change.RESTARTED)
                 self._check_now.set()
-        self._notify(pod, Change.LOAD)
+        if not gauges.asleep:
+            self._notify(pod, Change.LOAD)
+        elif pod.healthy:
+            self._fail(_ASLEEP, certain=True)
 
-    async def _get(self, path: str) -> Reply:
-        return await self._calls.call("GET", self.given.url + path, None, self._settings.health_timeout)
+    async def _fetch_gauges(self) -> Gauges | None:
+        engine = self.pod.engine
+        if not self._routes.lacks("/metrics") and (reply := await self._routes.get("/metrics")).status == 200:
+            reader, now = GaugeReader(engine.metrics), time.monotonic()
+            for _ in reader.read(reply.body):
+                await asyncio.sleep(0)
+            return reader.gauges(now)
+        if engine.load_path and (page := await self._routes.page(engine.load_path)):
+            with contextlib.suppress(ValueError):
+                return Gauges({0: engine.read_load(page, time.monotonic())}, None)
+        return None

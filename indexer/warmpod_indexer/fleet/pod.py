@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
+from warmpod_indexer.engines import Engine
 from warmpod_indexer.pods import EngineLoad, PodSpec, ServedModels
 
 
@@ -17,12 +18,14 @@ class Pod:
     problem: str | None = None
     """Why it is not healthy, once that is known."""
     unresponsive: bool = False
-    """It is ejected and its last check timed out: it is frozen or gone, rather than draining."""
+    """It is ejected, and no route answered its last check: it is frozen or gone, rather than draining or busy."""
     refusing: bool = False
     """Its port refused the last connection: the engine has stopped, or is shutting down."""
+    engine: Engine = field(default_factory=Engine)
+    """A generic OpenAI server until the pod has said otherwise, which it does before it is first healthy."""
     models: ServedModels | None = None
     load: Mapping[int, EngineLoad] = field(default_factory=dict)
-    """By data-parallel rank. Empty where the engine has no metrics."""
+    """By data-parallel rank, from 0. Empty where the engine has no metrics."""
     started_at: float | None = None
     """The engine's `process_start_time_seconds`."""
     id: str = field(init=False)
@@ -35,6 +38,8 @@ class Change(Enum):
     ADDED = auto()
     REMOVED = auto()
     MODELS = auto()
+    ENGINE = auto()
+    """`engine` is a new object, with another name, version or setting."""
     SOURCES = auto()
     """`spec` has other event endpoints or ranks than before."""
     LOAD = auto()

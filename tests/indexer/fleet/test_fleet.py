@@ -1,16 +1,20 @@
 """The fleet against small HTTP engines that misbehave on demand."""
 
 import asyncio
+import gzip
+import resource
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
 from tests.support.certificates import Authority
+from tests.support.fleet import workers
 from tests.support.processes import free_address
 from tests.support.scripted_pods import eventually
 from warmpod_indexer.fleet import fleet as fleet_module
@@ -35,9 +39,10 @@ class Engine:
         self.model, self.adapters = model, []
         self.started_at, self.running = 100.0, 0
         self.overrides = {}
-        """By path: a status, a JSON body, or "hang"."""
+        """By path, or "*" for all: a status, a JSON body, a response maker, or "hang"."""
         self.calls = Counter()
-        self.key = None
+        self.key = self.owner = None
+        self.asleep = False
         self._stack = AsyncExitStack()
 
     async def start(self):
@@ -51,7 +56,9 @@ class Engine:
 
     async def _answer(self, request):
         self.calls[request.path] += 1
-        override = self.overrides.get(request.path)
+        override = self.overrides.get(request.path, self.overrides.get("*"))
+        if callable(override):
+            return override()
         if override == "hang":
             await asyncio.Event().wait()
         if override is not None:
@@ -60,9 +67,10 @@ class Engine:
             if self.key and request.headers.get("Authorization") != f"Bearer {self.key}":
                 return web.Response(status=401)
             adapters = [{"id": name, "parent": self.model} for name in self.adapters]
-            return web.json_response({"data": [{"id": self.model}, *adapters]})
+            return web.json_response({"data": [{"id": self.model, "owned_by": self.owner}, *adapters]})
         if request.path == "/metrics":
             page = f"process_start_time_seconds {self.started_at}\nvllm:num_requests_running {self.running}\n"
+            page += f'vllm:engine_sleep_state{{sleep_state="awake"}} {int(not self.asleep)}\n'
             return web.Response(text=page)
         return web.Response(status=200 if request.path == "/health" else 404)
 
@@ -79,7 +87,7 @@ class Rig:
 
     async def fleet(self, *engines, **options):
         fleet = Fleet(FleetSettings(pod=tuple(engine.spec for engine in engines), **QUICK | options), self.registry)
-        fleet.subscribe(lambda pod, change: change is Change.LOAD or self.changes.append(change))
+        fleet.subscribe(lambda pod, change: change in (Change.LOAD, Change.ENGINE) or self.changes.append(change))
         await self._stack.enter_async_context(fleet)
         await fleet.settled()
         return fleet
@@ -131,7 +139,7 @@ async def test_a_dead_pod_is_ejected_once_and_returns_with_its_new_model(rig):
 async def test_a_frozen_pod_is_told_from_a_draining_one(rig):
     frozen, draining = await rig.engine(), await rig.engine()
     fleet = await rig.fleet(frozen, draining, health_timeout=0.5)
-    frozen.overrides["/health"], draining.overrides["/health"] = "hang", 503
+    frozen.overrides["*"], draining.overrides["/health"] = "hang", 503
     await eventually(lambda: fleet.pods[frozen.id].unresponsive)
     await eventually(lambda: fleet.pods[draining.id].problem == "/health answered 503")
     assert not fleet.pods[draining.id].unresponsive and fleet.serving(None) == ()
@@ -192,7 +200,127 @@ async def test_an_engine_with_only_a_model_list_is_served(rig):
     fleet = await rig.fleet(engine)
     await eventually(lambda: engine.calls["/v1/models"] > 6)
     assert ids(fleet.serving("base")) == [engine.id] and fleet.pods[engine.id].load == {}
-    assert engine.calls["/health"] == engine.calls["/metrics"] == engine.calls["/kv_event_sources"] == 1
+    assert max(engine.calls[path] for path in ("/health", "/metrics", "/kv_event_sources")) < 4
+    assert str(fleet.pods[engine.id].engine) == "openai"
+
+
+async def test_a_route_that_was_missing_is_asked_for_again(rig):
+    engine = await rig.engine()
+    engine.overrides = {"/health": 404, "/metrics": 404}
+    pod = (await rig.fleet(engine)).pods[engine.id]
+    del engine.overrides["/metrics"]
+    await eventually(lambda: pod.load)
+    engine.overrides["/health"] = 503
+    await eventually(lambda: pod.problem == "/health answered 503")
+
+
+@pytest.mark.parametrize("passing", [503, 404, 401, ["not", "the", "page"]])
+async def test_one_bad_answer_does_not_turn_events_off(rig, passing):
+    engine, sources = await rig.engine(), {0: {"endpoint": "tcp://*:5557"}}
+    engine.overrides["/kv_event_sources"] = passing
+    pod = (await rig.fleet(engine)).pods[engine.id]
+    engine.overrides["/kv_event_sources"] = sources
+    await eventually(lambda: pod.spec.events)
+    engine.overrides["/kv_event_sources"], asked = passing, engine.calls["/kv_event_sources"]
+    await eventually(lambda: engine.calls["/kv_event_sources"] > asked + 1)
+    assert pod.spec.events and rig.changes.count(Change.SOURCES) == 1
+
+
+async def test_a_pod_with_a_slow_health_route_is_busy_and_not_frozen(rig):
+    engine = await rig.engine()
+    pod = (await rig.fleet(engine, health_timeout=0.4)).pods[engine.id]
+    rig.changes.clear()
+    engine.overrides["/health"], asked = "hang", engine.calls["/health"]
+    await eventually(lambda: engine.calls["/health"] > asked + 3)
+    assert (pod.healthy, pod.unresponsive, rig.changes) == (True, False, [])
+
+
+async def test_a_port_that_refuses_is_noticed_though_old_connections_stay_open(rig):
+    engine, loop = await rig.engine(start=False), asyncio.get_running_loop()
+    handlers, address = web.Server(engine._answer), engine.spec.address
+    port = await loop.create_server(handlers, address.host, address.port)
+    pod = (await rig.fleet(engine)).pods[engine.id]
+    port.close()
+    await eventually(lambda: pod.refusing)
+    assert handlers.connections and not pod.healthy and not pod.unresponsive
+    port = await loop.create_server(handlers, address.host, address.port)
+    await eventually(lambda: pod.healthy)
+    assert not pod.refusing
+    port.close()
+    await handlers.shutdown(0)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])
+async def test_a_lack_of_descriptors_in_this_process_is_not_held_against_a_pod(rig, host):
+    with workers(1) as (worker,):
+        spec = PodSpec.parse(worker.url.replace("127.0.0.1", host))
+        fleet = await rig.fleet(SimpleNamespace(spec=spec))
+        pod, limits, loads = fleet.pods[spec.id], resource.getrlimit(resource.RLIMIT_NOFILE), []
+        rig.changes.clear()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1]))
+        try:
+            fleet.subscribe(lambda *_: loads.append(1))
+            await eventually(lambda: len(loads) > 25)
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        assert pod.healthy and rig.changes == []
+
+
+async def test_a_saturated_event_loop_is_not_held_against_a_pod(rig):
+    engine = await rig.engine()
+    await rig.fleet(engine, health_timeout=0.1)
+    rig.changes.clear()
+    asked = engine.calls["/health"]
+    while engine.calls["/health"] < asked + 3:
+        time.sleep(0.04)  # The fault under test: every pass of the loop is slow.
+        await asyncio.sleep(0)
+    assert rig.changes == []
+
+
+@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/kv_event_sources"])
+@pytest.mark.parametrize("zipped", [False, True])
+async def test_a_huge_page_is_left_unread(rig, path, zipped):
+    engine = await rig.engine()
+    pod = (await rig.fleet(engine)).pods[engine.id]
+    if path == "/metrics":
+        page = b"vllm:num_requests_running 9\n"
+    else:
+        page = b'{"data": [{"id": "other"}]}' if path == "/v1/models" else b'{"0": {"endpoint": "tcp://*:5557"}}'
+    page += b" " * 2**24
+    body, headers = (gzip.compress(page, 1), {"Content-Encoding": "gzip"}) if zipped else (page, {})
+    engine.overrides[path], asked = lambda: web.Response(body=body, headers=headers), engine.calls[path]
+    await eventually(lambda: engine.calls[path] > asked + 1)
+    assert (pod.healthy, pod.models.names, pod.spec.events) == (True, ("base",), None)
+    assert not any(load.running for load in pod.load.values())
+
+
+async def test_a_sleeping_engine_is_out_of_service_until_it_wakes(rig):
+    engine = await rig.engine()
+    engine.asleep = True
+    fleet = await rig.fleet(engine)
+    for _ in range(2):
+        assert (fleet.serving("base"), fleet.pods[engine.id].problem) == ((), "its engine is asleep")
+        engine.asleep = False
+        await eventually(lambda: fleet.serving("base"))
+        engine.asleep = True
+        await eventually(lambda: not fleet.serving("base"))
+    assert fleet.ready() and rig.changes.count(Change.HEALTHY) == 2
+
+
+async def test_each_engine_is_recognised_and_checked_in_its_own_way(rig):
+    vllm, sglang, llama, proxied = pods = [await rig.engine() for _ in range(4)]
+    vllm.owner, sglang.owner, llama.owner, proxied.owner = "vllm", "sglang", "llamacpp", "a-gateway"
+    vllm.overrides = proxied.overrides = {"/version": {"version": "0.32.0"}}
+    sglang.overrides = {"/server_info": {"version": "1.0.1"}, "/ready": 200}
+    slots = [{"is_processing": True}, {"is_processing": False}]
+    llama.overrides = {"/props": {"total_slots": 2, "build_info": "b9222"}, "/metrics": 501, "/slots": slots}
+    fleet = await rig.fleet(*pods)
+    names = [str(pod.engine) for pod in fleet.serving(None)]
+    assert names == ["vllm 0.32.0", "sglang 1.0.1", "llama.cpp b9222", "vllm 0.32.0"]
+    assert (sglang.calls["/health"], fleet.pods[llama.id].load[0].running) == (0, 1)
+
+    vllm.owner, vllm.overrides = sglang.owner, sglang.overrides
+    await eventually(lambda: str(fleet.pods[vllm.id].engine) == "sglang 1.0.1")
 
 
 async def test_a_bad_host_name_and_an_untrusted_certificate_are_named(rig, tmp_path):
@@ -283,7 +411,15 @@ async def test_a_late_listener_hears_the_present_and_a_faulty_one_harms_no_other
     fleet.subscribe(lambda pod, change: 1 / (change is not Change.EJECTED))
     fleet.subscribe(lambda pod, change: heard.append(change))
     fleet.report_failure(engine.id, down=True)
-    assert heard == [Change.ADDED, Change.MODELS, Change.LOAD, Change.HEALTHY, Change.SUSPECT, Change.EJECTED]
+    assert heard == [
+        Change.ADDED,
+        Change.ENGINE,
+        Change.MODELS,
+        Change.LOAD,
+        Change.HEALTHY,
+        Change.SUSPECT,
+        Change.EJECTED,
+    ]
 
 
 async def test_a_failed_discovery_ends_the_fleets_block(monkeypatch):

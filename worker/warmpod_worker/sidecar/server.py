@@ -10,8 +10,8 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 from warmpod_indexer import keys
+from warmpod_indexer.engines.pages import served_models
 from warmpod_indexer.fleet.calls import EngineCalls, EngineError
-from warmpod_indexer.fleet.reports import served_models
 from warmpod_indexer.index import Index
 from warmpod_indexer.streams.metrics import StreamMetrics
 from warmpod_indexer.streams.sockets import Curve

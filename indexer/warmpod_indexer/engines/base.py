@@ -1,0 +1,147 @@
+"""What warmpod asks of an engine, with the answers for an OpenAI-compatible server that it does not know."""
+
+import json
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple, Self
+
+from warmpod_indexer.engines.gauges import MetricNames
+from warmpod_indexer.pods import EngineLoad, PodSpec
+from warmpod_proto.runtime.addresses import Address, Endpoint
+
+ANY_HOST = ("*", "0.0.0.0", "::")
+_ROUTES_WITHOUT_KV_CACHE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/audio/", "/v1/images/")
+
+
+@dataclass(frozen=True, slots=True)
+class EventConfig:
+    """Where an engine says that its first rank publishes. Endpoints are as the engine writes them."""
+
+    endpoint: Endpoint | None
+    replay: Endpoint | None = None
+    binds: bool = False
+    """False if it connects, or if its report does not tell."""
+    topic: str | None = None
+    ranks: int = 1
+    """How many ranks publish on consecutive ports."""
+
+
+class Advice(NamedTuple):
+    """What `warmpod doctor` prescribes."""
+
+    caching_on: str = "Turn on the engine's prefix cache."
+    cached_tokens_on: str = "Have the engine report usage.prompt_tokens_details.cached_tokens."
+    load_on: str = "Serve vLLM's or SGLang's load metrics at /metrics."
+    upgrade: str = "Use an engine whose events name salts and adapters, such as vLLM 0.19 or later."
+    salt_on: str = "Use an engine that honours cache_salt, or give each tenant pods of its own."
+    hit_rule: str = "With EAGLE or MTP, use vLLM 0.33 or later, whose events show their rule."
+    bind_rule: str = "An endpoint with `*` binds, and any other connects."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Engine:
+    """One pod's engine. The class holds the engine's rules, and the fields hold what the pod has said of itself.
+
+    A field is None until the pod has said.
+    """
+
+    name: ClassVar[str] = "openai"
+    owner: ClassVar[str | None] = None
+    """Its `owned_by` in `/v1/models`."""
+    pages: ClassVar[tuple[str, ...]] = ()
+    """The routes on which it describes itself, for `read`."""
+    health_paths: ClassVar[tuple[str, ...]] = ("/health", "/v1/models")
+    """The first of these that the pod has is its health check. Ollama has no `/health`."""
+    metrics: ClassVar[MetricNames | None] = None
+    load_path: ClassVar[str | None] = None
+    """A route for `read_load`, which is asked when the pod has no `/metrics`."""
+    can_publish: ClassVar[bool] = True
+    """False if no setting makes it publish KV events."""
+    event_delay_steps: ClassVar[int] = 0
+    """How many decode steps a change to its cache can wait before it is published."""
+    advice: ClassVar[Advice] = Advice()
+
+    version: str | None = None
+    prefix_caching: bool | None = None
+    block_size: int | None = None
+    max_prompt_tokens: int | None = None
+    """Set where the longest prompt is shorter than `max_model_len` less one."""
+    ranks: int | None = None
+    publishes: bool | None = None
+    events: EventConfig | None = None
+    unannounced_state: str | None = None
+    """What a hit needs that its events do not show. Scores are then upper bounds."""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}" if self.version else self.name
+
+    @classmethod
+    def serves(cls, pages: Mapping[str, bytes]) -> bool:
+        """Whether these pages, by path, are this engine's."""
+        return False
+
+    def read(self, path: str, page: bytes) -> Self:
+        """This engine with the facts on one of its `pages`. Raises `ValueError` if it is not such a page."""
+        return self
+
+    def read_load(self, page: bytes, now: float) -> EngineLoad:
+        """Reads the answer of `load_path`. Raises `ValueError` if it is not such a page."""
+        raise ValueError("no load page")
+
+    def adapter_model(self, base: str, adapter: str) -> str:
+        """The `model` that selects an adapter which `/v1/models` lists as `adapter`."""
+        return adapter
+
+    def selected_adapter(self, model: str, fields: Mapping[str, object], base: str) -> str | None:
+        """The adapter that a request selects in a way of this engine's own, by its name in `/v1/models`."""
+        return None
+
+    def isolates(self, route: str) -> bool | None:
+        """Whether requests on `route` with different `cache_salt`s share no cache. None if that is not known."""
+        if self.prefix_caching is False or route.startswith(_ROUTES_WITHOUT_KV_CACHE):
+            return True
+        return self._honours_salt(route)
+
+    def _honours_salt(self, route: str) -> bool | None:
+        return None
+
+    def is_client_error(self, status: int, body: bytes) -> bool:
+        """Whether an answer with a 5xx status reports a mistake in the request. `body` may be only its start."""
+        return False
+
+    def at_least(self, *release: int) -> bool | None:
+        """None if the version is not known. A build from source without a release number has none."""
+        found = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?", self.version or "")
+        numbers = tuple(int(number or 0) for number in found.groups()) if found else ()
+        return numbers >= release if numbers > (0, 1, 0) else None
+
+    def with_event_sources(self, spec: PodSpec) -> PodSpec:
+        """`spec` with the endpoints that the engine binds. One that was given is kept."""
+        config = self.events
+        if spec.events or config is None or (events := _on_pod(spec, config.endpoint)) is None:
+            return spec
+        return replace(spec, events=events, replay=spec.replay or _on_pod(spec, config.replay), ranks=config.ranks)
+
+    def event_flags(self, endpoint: str, binds: bool, replay_port: int, topic: str) -> str:
+        """The flags that make it publish at `endpoint`, which has the pod's host if it `binds`."""
+        config = self._event_options() | {
+            "publisher": "zmq",
+            "endpoint": f"tcp://*:{endpoint.rpartition(':')[2]}" if binds else endpoint,
+            "replay_endpoint": f"tcp://*:{replay_port}",
+        }
+        return f"--kv-events-config {shlex.quote(json.dumps(config if binds else config | {'topic': topic}))}"
+
+    def replay_flags(self, endpoint: Endpoint) -> str:
+        return f'"replay_endpoint": "tcp://*:{endpoint.address.port}" in --kv-events-config'
+
+    def _event_options(self) -> dict[str, object]:
+        return {"enable_kv_cache_events": True}
+
+
+def _on_pod(spec: PodSpec, reported: Endpoint | None) -> Endpoint | None:
+    """The reported port on the pod's own host. None for another host, since the engine connects to that one."""
+    if reported is None or reported.address.port == 0 or reported.address.host not in (*ANY_HOST, spec.address.host):
+        return None
+    return Endpoint(Address(spec.address.host, reported.address.port))

@@ -1,0 +1,66 @@
+"""llama.cpp's server. It publishes no events, and keeps one sequence in each of its slots."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import msgspec
+
+from warmpod_indexer.engines.base import Advice, Engine
+from warmpod_indexer.engines.gauges import MetricNames, Quantity
+from warmpod_indexer.engines.pages import decode, printable_version
+from warmpod_indexer.pods import EngineLoad
+
+_METRICS = MetricNames(b"llamacpp:", {b"requests_processing": Quantity.RUNNING, b"requests_deferred": Quantity.WAITING})
+# It answers 500 to whatever its JSON parser, its message parser or the chat template raises.
+_CLIENT_ERROR = re.compile(
+    rb'"message": ?"(?:\[json\.exception\.|Failed to parse (?:messages|tools|tool call arguments)'
+    rb"|(?:image|audio|video) input is not supported|[^{}]{0,60}While executing|Error: Jinja Exception)"
+)
+_ERROR_BYTES = 1024
+
+
+class _Props(msgspec.Struct):
+    total_slots: int
+    build_info: str | None = None
+
+
+class _SlotState(msgspec.Struct):
+    is_processing: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class LlamaCpp(Engine):
+    name = "llama.cpp"
+    owner = "llamacpp"
+    pages = ("/props",)
+    metrics = _METRICS
+    load_path = "/slots"
+    can_publish = False
+    advice = Advice(
+        caching_on="Start the server without --no-cache-prompt.",
+        cached_tokens_on="Upgrade llama.cpp: recent builds report timings.cache_n.",
+        load_on="Start the server with --metrics.",
+        salt_on="llama.cpp has no setting for it. Give each tenant servers of its own.",
+        hit_rule="A sliding-window or recurrent model resumes only from checkpoints. Start the server with --swa-full.",
+    )
+
+    slots: int | None = None
+
+    @classmethod
+    def serves(cls, pages: Mapping[str, bytes]) -> bool:
+        return _METRICS.are_on(pages) or b'"total_slots"' in pages.get("/props", b"")
+
+    def read(self, path: str, page: bytes) -> Self:
+        props = decode(page, _Props)
+        return replace(self, version=printable_version(props.build_info), slots=props.total_slots, block_size=1)
+
+    def read_load(self, page: bytes, now: float) -> EngineLoad:
+        return EngineLoad(now, running=sum(slot.is_processing for slot in decode(page, list[_SlotState])))
+
+    def _honours_salt(self, route: str) -> bool:
+        return False
+
+    def is_client_error(self, status: int, body: bytes) -> bool:
+        return status == 500 and _CLIENT_ERROR.search(body, 0, _ERROR_BYTES) is not None

@@ -1,0 +1,131 @@
+"""SGLang."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Self
+
+import msgspec
+
+from warmpod_indexer.engines.base import ANY_HOST, Advice, Engine, EventConfig
+from warmpod_indexer.engines.gauges import MetricNames, Quantity
+from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
+from warmpod_indexer.pods import MAX_RANKS
+from warmpod_proto.runtime.addresses import Address
+
+_METRICS = MetricNames(
+    b"sglang:",
+    {
+        b"num_running_reqs": Quantity.RUNNING,
+        b"num_queue_reqs": Quantity.WAITING,
+        b"token_usage": Quantity.KV_USAGE,
+        b"max_total_num_tokens": Quantity.CACHE_TOKENS,
+    },
+    rank_label=b"dp_rank",
+)
+_GENERATION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/generate")
+
+
+class _KvEvents(msgspec.Struct):
+    endpoint_host: str
+    endpoint_port_base: int
+    publisher: str = "zmq"
+    dp_size: int = 1
+    replay_endpoint_port_base: int | None = None
+    topic: str | None = None
+    block_size: int | None = None
+
+
+class _MemoryUsage(msgspec.Struct):
+    token_capacity_swa: int | None = None
+
+
+class _SchedulerState(msgspec.Struct):
+    memory_usage: _MemoryUsage | None = None
+    uses_mamba_radix_cache: bool | None = None
+
+
+class _ServerInfo(msgspec.Struct):
+    version: str | None = None
+    disable_radix_cache: bool | None = None
+    page_size: int | None = None
+    dp_size: int | None = None
+    max_req_input_len: int | None = None
+    uses_mamba_radix_cache: bool | None = None
+    internal_states: list[_SchedulerState] = []
+    kv_events: _KvEvents | msgspec.UnsetType | None = msgspec.UNSET
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sglang(Engine):
+    name = "sglang"
+    owner = "sglang"
+    pages = ("/server_info",)
+    # Its /health generates a token. Releases without /ready get a route that at least shows the server to be up.
+    health_paths = ("/ready", "/v1/models")
+    metrics = _METRICS
+    event_delay_steps = 40
+    advice = Advice(
+        caching_on="Start the engine without --disable-radix-cache.",
+        cached_tokens_on="Start the engine with --enable-cache-report.",
+        load_on="Start the engine with --enable-metrics.",
+        upgrade="Upgrade to SGLang 0.5.22 or later.",
+        salt_on="Upgrade to SGLang 1.0.1 or later.",
+        hit_rule="On a sliding-window or Mamba model, upgrade to SGLang 1.0.1, which says that it is one.",
+        bind_rule="An endpoint with `*` or 0.0.0.0 binds, and any other connects.",
+    )
+
+    @classmethod
+    def serves(cls, pages: Mapping[str, bytes]) -> bool:
+        return _METRICS.are_on(pages) or b'"kv_events"' in pages.get("/server_info", b"")
+
+    def read(self, path: str, page: bytes) -> Self:
+        info = decode(page, _ServerInfo)
+        source = info.kv_events if isinstance(info.kv_events, _KvEvents) and info.kv_events.publisher == "zmq" else None
+        return replace(
+            self,
+            version=printable_version(info.version),
+            prefix_caching=None if info.disable_radix_cache is None else not info.disable_radix_cache,
+            block_size=(source.block_size if source else None) or info.page_size,
+            # It refuses a prompt of exactly this length too.
+            max_prompt_tokens=info.max_req_input_len and info.max_req_input_len - 1,
+            ranks=source.dp_size if source else info.dp_size,
+            publishes=None if info.kv_events is msgspec.UNSET else source is not None,
+            events=_event_config(source) if source and 1 <= source.dp_size <= MAX_RANKS else None,
+            unannounced_state=_unannounced_state(info),
+        )
+
+    def adapter_model(self, base: str, adapter: str) -> str:
+        """The base model would answer to the bare name."""
+        return f"{base}:{adapter}"
+
+    def selected_adapter(self, model: str, fields: Mapping[str, object], base: str) -> str | None:
+        if model != base and ":" in model:
+            named = model.removeprefix(f"{base}:") if model.startswith(f"{base}:") else model.partition(":")[2]
+            return named.strip() or None
+        path = fields.get("lora_path")
+        return path if isinstance(path, str) else None
+
+    def _honours_salt(self, route: str) -> bool | None:
+        if route == "/v1/messages":
+            return self.at_least(1, 0, 1)
+        return route in _GENERATION_ROUTES
+
+    def _event_options(self) -> dict[str, object]:
+        return {}
+
+
+def _event_config(source: _KvEvents) -> EventConfig:
+    host = source.endpoint_host.strip("[]")
+    endpoint = endpoint_or_none(f"tcp://{Address(host, source.endpoint_port_base)}")
+    replay = endpoint_or_none(f"tcp://*:{source.replay_endpoint_port_base}")
+    return EventConfig(endpoint, replay, host in ANY_HOST or "::" in host, source.topic, source.dp_size)
+
+
+def _unannounced_state(info: _ServerInfo) -> str | None:
+    """Its events list only the pages of full attention, while a hybrid model's hit needs more."""
+    states = info.internal_states
+    if info.uses_mamba_radix_cache or any(state.uses_mamba_radix_cache for state in states):
+        return "a Mamba state"
+    if any(state.memory_usage and state.memory_usage.token_capacity_swa for state in states):
+        return "the pages of a sliding window"
+    return None

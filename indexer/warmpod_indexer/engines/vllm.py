@@ -1,0 +1,101 @@
+"""vLLM."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import msgspec
+
+from warmpod_indexer.engines.base import Advice, Engine, EventConfig
+from warmpod_indexer.engines.gauges import MetricNames, Quantity, label, label_count
+from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
+from warmpod_indexer.pods import MAX_RANKS, PodSpec
+
+_METRICS = MetricNames(
+    b"vllm:",
+    {
+        b"num_requests_running": Quantity.RUNNING,
+        b"num_requests_waiting": Quantity.WAITING,
+        b"kv_cache_usage_perc": Quantity.KV_USAGE,
+        b"gpu_cache_usage_perc": Quantity.KV_USAGE,
+        b"cache_config_info": Quantity.CACHE_CONFIG,
+        b"lora_requests_info": Quantity.ADAPTERS,
+        b"engine_sleep_state": Quantity.SLEEP_STATE,
+    },
+    rank_label=b"engine",
+    # With external or hybrid data parallelism, each pod has some of the ranks, and they keep their global numbers.
+    global_ranks=True,
+)
+_LONGEST_LINE = 16_384
+_GENERATION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+
+
+class _VersionPage(msgspec.Struct):
+    version: str
+
+
+class _EventSource(msgspec.Struct):
+    endpoint: str
+    publisher: str | None = "zmq"
+    enable_kv_cache_events: bool = True
+    replay_endpoint: str | None = None
+    topic: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vllm(Engine):
+    name = "vllm"
+    owner = "vllm"
+    pages: ClassVar[tuple[str, ...]] = ("/version", "/kv_event_sources", "/metrics")
+    metrics = _METRICS
+    advice = Advice(
+        caching_on="Start the engine with --enable-prefix-caching, not --no-enable-prefix-caching.",
+        cached_tokens_on="Start the engine with --enable-prompt-tokens-details.",
+        load_on="Start the engine without --disable-log-stats.",
+        upgrade="Upgrade to vLLM 0.19 or later.",
+        salt_on="Upgrade to vLLM 0.27.1 or later.",
+    )
+
+    @classmethod
+    def serves(cls, pages: Mapping[str, bytes]) -> bool:
+        return _METRICS.are_on(pages) or b'"endpoint"' in pages.get("/kv_event_sources", b"")
+
+    def read(self, path: str, page: bytes) -> Self:
+        if path == "/version":
+            return replace(self, version=printable_version(decode(page, _VersionPage).version))
+        if path == "/kv_event_sources":
+            return self._read_sources(decode(page, dict[int, _EventSource]))
+        start = page.index(b"\nvllm:cache_config_info{") + 1
+        labels = page[start : start + _LONGEST_LINE].partition(b"\n")[0]
+        caching = {"True": True, "False": False}.get(label(labels, b"enable_prefix_caching"))
+        return replace(self, prefix_caching=caching, block_size=label_count(labels, b"block_size") or None)
+
+    def _read_sources(self, by_rank: dict[int, _EventSource]) -> Self:
+        sources = [by_rank[rank] for rank in sorted(by_rank)[:MAX_RANKS]]
+        if not sources or not sources[0].enable_kv_cache_events or sources[0].publisher != "zmq":
+            return replace(self, publishes=False, events=None, ranks=None)
+        first, (endpoint, *others) = sources[0], (endpoint_or_none(source.endpoint) for source in sources)
+        # Rank r is dialled on port + r, so ranks on ports that the OS picked are out of reach.
+        ranks = 1
+        while endpoint and ranks < len(sources) and others[ranks - 1] == endpoint.for_rank(ranks):
+            ranks += 1
+        binds = "*" in first.endpoint or "::" in first.endpoint
+        events = EventConfig(endpoint, endpoint_or_none(first.replay_endpoint), binds, first.topic, ranks)
+        return replace(self, publishes=True, events=events, ranks=len(sources))
+
+    def with_event_sources(self, spec: PodSpec) -> PodSpec:
+        """A rank adds its global number to the ports in --kv-events-config, which `spec` may give as they are."""
+        reported, offset = self.events and self.events.endpoint, spec.first_rank
+        if spec.events and reported and reported.address.port == spec.events.address.port + offset:
+            return replace(
+                spec, events=spec.events.for_rank(offset), replay=spec.replay and spec.replay.for_rank(offset)
+            )
+        return super().with_event_sources(spec)
+
+    def _honours_salt(self, route: str) -> bool | None:
+        if route.startswith(_GENERATION_ROUTES):
+            return True
+        if route == "/v1/messages":
+            return self.at_least(0, 27, 1)
+        # The pooling routes. Earlier releases were not looked at.
+        return self.at_least(0, 25) or None
