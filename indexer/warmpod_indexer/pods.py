@@ -84,6 +84,10 @@ class ServedModels:
         return model in self.names or model in self.adapters
 
 
+Catalog = Mapping[str, ServedModels]
+"""Every base name, alias and adapter in a fleet, with the listing of one pod that has it."""
+
+
 @dataclass(frozen=True, slots=True)
 class EngineLoad:
     """One rank's load, from the engine's own metrics."""

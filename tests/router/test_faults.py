@@ -252,10 +252,10 @@ async def test_requests_leave_a_frozen_pod_but_not_a_draining_one():
     async with rig(3, policy="least-load", health_interval=0.05, health_timeout=0.5) as it:
         it.script += [hang, after(gate)]
         posts = []
-        for health in (hang, status(503)):
+        for fault in (("frozen", True), ("health", status(503))):
             posts.append(asyncio.create_task(it.post(chat())))
             await eventually(lambda: len(it.seen) == len(posts))
-            next(pod for pod in it.pods if pod.id == it.seen[-1].pod).health = health
+            setattr(next(pod for pod in it.pods if pod.id == it.seen[-1].pod), *fault)
         frozen, draining = (seen.pod for seen in it.seen)
         assert (await posts[0]).headers["x-warmpod-pod"] not in (frozen, draining)
         gate.set()
@@ -273,7 +273,7 @@ async def test_a_pod_too_busy_for_its_health_check_keeps_its_requests_while_it_s
         silent = asyncio.create_task(it.post(chat()))
         await eventually(lambda: it.seen)
         streaming = await it.open(chat(stream=True))
-        it.pods[0].health = hang
+        it.pods[0].frozen = True
         assert (await streaming.read()).endswith(DONE)
         gate.set()
         assert (await silent).status == 200

@@ -105,6 +105,7 @@ class ScriptedPod:
         self.models, self.adapters, self.root = list(models), list(adapters), root
         self.context = context
         self.health = self.unscripted = answer
+        self.frozen = False
         self.metrics = metrics
         self._script, self._seen, self._tls = script, seen, tls
         self._runner = None
@@ -122,6 +123,8 @@ class ScriptedPod:
             await runner.cleanup()
 
     async def _handle(self, request):
+        if self.frozen:
+            await hang(request)
         if request.raw_path == "/health":
             return await self.health(request)
         if request.raw_path == "/metrics":
@@ -130,7 +133,7 @@ class ScriptedPod:
             adapters = [{"id": name, "parent": self.models[0], "root": f"/adapters/{name}"} for name in self.adapters]
             bases = [{"id": name, "root": self.root, "max_model_len": self.context} for name in self.models]
             return web.json_response({"data": bases + adapters})
-        if request.raw_path in ("/kv_event_sources", "/server_info", "/tokenize") or request.path.endswith("/render"):
+        if request.method == "GET" or request.path.endswith(("/tokenize", "/render")):
             raise web.HTTPNotFound
         seen = Seen(self.id, request.raw_path, request.headers, await request.read())
         self._seen.append(seen)

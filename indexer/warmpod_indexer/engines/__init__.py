@@ -7,10 +7,13 @@ from warmpod_indexer.engines.llama_cpp import LlamaCpp
 from warmpod_indexer.engines.sglang import Sglang
 from warmpod_indexer.engines.vllm import Vllm
 from warmpod_indexer.engines.worker import WarmpodWorker
+from warmpod_indexer.pods import Catalog
 
-__all__ = ["ENGINES", "Engine", "by_owner", "by_pages"]
+__all__ = ["ENGINES", "IDENTIFYING_PAGES", "Engine", "by_owner", "by_pages", "listed_name"]
 
 ENGINES: tuple[type[Engine], ...] = (Vllm, Sglang, LlamaCpp, WarmpodWorker)
+IDENTIFYING_PAGES = ("/metrics", "/kv_event_sources", "/server_info")
+"""What `by_pages` goes by."""
 
 
 def by_owner(owner: str | None) -> type[Engine] | None:
@@ -21,3 +24,8 @@ def by_owner(owner: str | None) -> type[Engine] | None:
 def by_pages(pages: Mapping[str, bytes]) -> type[Engine] | None:
     """The engine that serves these pages, for a pod whose `/v1/models` a proxy has rewritten."""
     return next((engine for engine in ENGINES if engine.serves(pages)), None)
+
+
+def listed_name(model: str, fields: Mapping[str, object], catalog: Catalog) -> str:
+    """The name in `/v1/models` of what a request asks for. A client may select an adapter in any engine's way."""
+    return next(filter(None, (engine.selected_adapter(model, fields, catalog) for engine in ENGINES)), model)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 from warmpod_indexer.engines.gauges import MetricNames
-from warmpod_indexer.pods import EngineLoad, PodSpec
+from warmpod_indexer.pods import Catalog, EngineLoad, PodSpec
 from warmpod_proto.runtime.addresses import Address, Endpoint
 
 ANY_HOST = ("*", "0.0.0.0", "::")
@@ -80,7 +80,7 @@ class Engine:
     @classmethod
     def serves(cls, pages: Mapping[str, bytes]) -> bool:
         """Whether these pages, by path, are this engine's."""
-        return False
+        return cls.metrics is not None and cls.metrics.are_on(pages)
 
     def read(self, path: str, page: bytes) -> Self:
         """This engine with the facts on one of its `pages`. Raises `ValueError` if it is not such a page."""
@@ -90,11 +90,12 @@ class Engine:
         """Reads the answer of `load_path`. Raises `ValueError` if it is not such a page."""
         raise ValueError("no load page")
 
-    def adapter_model(self, base: str, adapter: str) -> str:
-        """The `model` that selects an adapter which `/v1/models` lists as `adapter`."""
-        return adapter
+    def adapter_model(self, base: str, adapter: str) -> str | None:
+        """The `model` that selects an adapter which `/v1/models` lists as `adapter`. None leaves the client's."""
+        return None
 
-    def selected_adapter(self, model: str, fields: Mapping[str, object], base: str) -> str | None:
+    @classmethod
+    def selected_adapter(cls, model: str, fields: Mapping[str, object], catalog: Catalog) -> str | None:
         """The adapter that a request selects in a way of this engine's own, by its name in `/v1/models`."""
         return None
 

@@ -1,7 +1,6 @@
 """llama.cpp's server. It publishes no events, and keeps one sequence in each of its slots."""
 
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -47,10 +46,6 @@ class LlamaCpp(Engine):
     )
 
     slots: int | None = None
-
-    @classmethod
-    def serves(cls, pages: Mapping[str, bytes]) -> bool:
-        return _METRICS.are_on(pages) or b'"total_slots"' in pages.get("/props", b"")
 
     def read(self, path: str, page: bytes) -> Self:
         props = decode(page, _Props)

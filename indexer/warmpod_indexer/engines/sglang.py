@@ -9,7 +9,7 @@ import msgspec
 from warmpod_indexer.engines.base import ANY_HOST, Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
-from warmpod_indexer.pods import MAX_RANKS
+from warmpod_indexer.pods import MAX_RANKS, Catalog
 from warmpod_proto.runtime.addresses import Address
 
 _METRICS = MetricNames(
@@ -22,6 +22,7 @@ _METRICS = MetricNames(
     },
     rank_label=b"dp_rank",
 )
+_MOST_COLONS = 4
 _GENERATION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/generate")
 
 
@@ -76,7 +77,7 @@ class Sglang(Engine):
 
     @classmethod
     def serves(cls, pages: Mapping[str, bytes]) -> bool:
-        return _METRICS.are_on(pages) or b'"kv_events"' in pages.get("/server_info", b"")
+        return super().serves(pages) or b'"kv_events"' in pages.get("/server_info", b"")
 
     def read(self, path: str, page: bytes) -> Self:
         info = decode(page, _ServerInfo)
@@ -98,12 +99,18 @@ class Sglang(Engine):
         """The base model would answer to the bare name."""
         return f"{base}:{adapter}"
 
-    def selected_adapter(self, model: str, fields: Mapping[str, object], base: str) -> str | None:
-        if model != base and ":" in model:
-            named = model.removeprefix(f"{base}:") if model.startswith(f"{base}:") else model.partition(":")[2]
-            return named.strip() or None
-        path = fields.get("lora_path")
-        return path if isinstance(path, str) else None
+    @classmethod
+    def selected_adapter(cls, model: str, fields: Mapping[str, object], catalog: Catalog) -> str | None:
+        """By the field `lora_path`, or by the model `BASE:ADAPTER`, in which both names may have colons too."""
+        readings = [(model, fields.get("lora_path"))]
+        if model not in catalog:
+            parts = model.split(":", _MOST_COLONS)
+            readings = [(":".join(parts[:cut]), ":".join(parts[cut:])) for cut in range(1, len(parts))]
+        for base, adapter in readings:
+            served = catalog.get(adapter) if isinstance(adapter, str) else None
+            if served and base in served.names and adapter in served.adapters:
+                return str(adapter)
+        return None
 
     def _honours_salt(self, route: str) -> bool | None:
         if route == "/v1/messages":

@@ -58,7 +58,7 @@ class Vllm(Engine):
 
     @classmethod
     def serves(cls, pages: Mapping[str, bytes]) -> bool:
-        return _METRICS.are_on(pages) or b'"endpoint"' in pages.get("/kv_event_sources", b"")
+        return super().serves(pages) or b'"endpoint"' in pages.get("/kv_event_sources", b"")
 
     def read(self, path: str, page: bytes) -> Self:
         if path == "/version":
@@ -91,6 +91,9 @@ class Vllm(Engine):
                 spec, events=spec.events.for_rank(offset), replay=spec.replay and spec.replay.for_rank(offset)
             )
         return super().with_event_sources(spec)
+
+    def adapter_model(self, base: str, adapter: str) -> str:
+        return adapter
 
     def _honours_salt(self, route: str) -> bool | None:
         if route.startswith(_GENERATION_ROUTES):

@@ -15,7 +15,7 @@ from warmpod_indexer.fleet.monitor import PodMonitor
 from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Pod, PodListener
 from warmpod_indexer.fleet.settings import FleetSettings
-from warmpod_indexer.pods import PodSpec, ServedModels
+from warmpod_indexer.pods import Catalog, PodSpec
 from warmpod_proto.runtime.security import read_secret
 from warmpod_proto.runtime.tasks import BackgroundTasks
 
@@ -41,7 +41,7 @@ class Fleet:
         self._tasks = BackgroundTasks()
         self._exits = AsyncExitStack()
         self._serving: dict[str | None, tuple[Pod, ...]] = {}
-        self._catalog: dict[str, ServedModels] | None = None
+        self._catalog: Catalog | None = None
         self._next_refresh = 0.0
         self._coming_refresh: asyncio.Task[None] | None = None
         self._healthy = Gauge("warmpod_pod_healthy", "1 while a pod passes its checks.", ["pod"], registry=registry)
@@ -78,8 +78,7 @@ class Fleet:
         """Whether any pod, healthy or not, last listed this name."""
         return model in self.catalog()
 
-    def catalog(self) -> Mapping[str, ServedModels]:
-        """Every base name, alias and adapter, with the listing of one pod that has it."""
+    def catalog(self) -> Catalog:
         if self._catalog is None:
             listings = (pod.models for pod in self._pods.values() if pod.models)
             self._catalog = {name: models for models in listings for name in (*models.names, *models.adapters)}

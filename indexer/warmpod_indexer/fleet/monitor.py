@@ -28,7 +28,6 @@ _RECHECK_SECONDS = 0.25
 # The engine's own pages are read at doubling pauses, up to this many intervals of /v1/models.
 _LONGEST_PAGES_PAUSE = 12
 _ASLEEP = "its engine is asleep"
-_ALL_PAGES = tuple({path: None for engine in engines.ENGINES for path in engine.pages})
 
 
 class PodMonitor:
@@ -218,16 +217,16 @@ class PodMonitor:
     async def _read_pages(self) -> None:
         """A page that fails changes nothing that is known, and every page is read again."""
         pod = self.pod
-        named = engines.by_owner(pod.models.owner if pod.models else None)
-        paths = named.pages if named else _ALL_PAGES
         longest = _LONGEST_PAGES_PAUSE * self._pacing.models_interval()
         self._pages_due = time.monotonic() + self._pages_pause
         self._pages_pause = min(2 * self._pages_pause or self._pacing.health_interval(), longest)
-        bodies = await asyncio.gather(*map(self._routes.page, paths))
-        pages = {path: body for path, body in zip(paths, bodies, strict=True) if body is not None}
+        pages: dict[str, bytes] = {}
+        if pod.models and not engines.by_owner(pod.models.owner):
+            pages = await self._routes.pages(engines.IDENTIFYING_PAGES)
+            if (found := engines.by_pages(pages)) and found is not type(pod.engine):
+                self._set_engine(found())
+        pages |= await self._routes.pages([path for path in pod.engine.pages if path not in pages])
         engine = pod.engine
-        if not named and (found := engines.by_pages(pages)) and found is not type(engine):
-            engine = found()
         for path in pages.keys() & engine.pages:
             with contextlib.suppress(ValueError):
                 engine = engine.read(path, pages[path])

@@ -1,6 +1,8 @@
 """The routes of one pod that the fleet polls."""
 
+import asyncio
 import time
+from collections.abc import Sequence
 
 from warmpod_indexer.fleet.calls import EngineCalls, EngineError, Reply
 
@@ -44,6 +46,10 @@ class PodRoutes:
         except EngineError:
             return None
         return reply.body if reply and reply.status == 200 else None
+
+    async def pages(self, paths: Sequence[str]) -> dict[str, bytes]:
+        bodies = await asyncio.gather(*map(self.page, paths))
+        return {path: body for path, body in zip(paths, bodies, strict=True) if body is not None}
 
     async def _call(self, path: str, new_connection: bool) -> Reply:
         return await self._calls.call(

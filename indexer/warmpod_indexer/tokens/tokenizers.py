@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
+from warmpod_indexer.engines import listed_name
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.prompt import MediaSpan, Prompt, TokenIds
 from warmpod_indexer.tokens.checks import TokenChecker
@@ -63,7 +64,7 @@ class Tokenizers:
     async def parse(self, path: str, body: bytes, default_model: str | None = None) -> InferenceRequest:
         """`parse_request` under the configured limits. Its `model` is the name that pods list."""
         request = await self._local.run(lambda: parse_request(path, body, self._settings, default_model), len(body))
-        request.model = self._sglang_adapter(request) or request.model
+        request.model = listed_name(request.model, request.fields, self._fleet.catalog())
         return request
 
     async def parse_model(self, body: bytes) -> str | None:
@@ -87,14 +88,6 @@ class Tokenizers:
         if all(prompt == prompts[0] for prompt in prompts):
             return [(prompts[0], None)] if prompts[0] else []
         return [(prompt, group.ids) for prompt, group in zip(prompts, groups, strict=True) if prompt]
-
-    def _sglang_adapter(self, request: InferenceRequest) -> str | None:
-        """SGLang lists an adapter by its name, but selects it by `lora_path`, or by the model `BASE:ADAPTER`."""
-        base, adapter = request.model, request.fields.get("lora_path")
-        if not self._fleet.knows(base):
-            base, _, adapter = base.partition(":")
-        served = self._fleet.catalog().get(adapter) if isinstance(adapter, str) else None
-        return adapter if served and base in served.names and adapter in served.adapters else None
 
     async def _prompt(self, request: InferenceRequest, group: PodGroup) -> Prompt | None:
         if request.api is Api.COMPLETIONS and not (request.prompts and isinstance(request.prompts[0], str)):

@@ -165,14 +165,17 @@ def test_sglang_s_hybrid_models_are_recognised():
     ("model", "fields", "adapter"),
     [
         ("s3://m", {}, None),
+        ("other:a", {}, None),
         ("s3://m:a", {"lora_path": "b"}, "a"),
         ("s3://m", {"lora_path": "b"}, "b"),
         (Sglang().adapter_model("s3://m", "team:a"), {}, "team:a"),
     ],
 )
 def test_sglang_selects_adapters_in_its_own_ways(model, fields, adapter):
-    assert Sglang().selected_adapter(model, fields, "s3://m") == adapter
-    assert Vllm().selected_adapter(model, fields, "s3://m") is None
+    served = ServedModels(("s3://m",), adapters=dict.fromkeys(("a", "b", "team:a")))
+    catalog = dict.fromkeys((*served.names, *served.adapters), served)
+    assert Sglang.selected_adapter(model, fields, catalog) == adapter
+    assert Vllm.selected_adapter(model, fields, catalog) is None
 
 
 @pytest.mark.parametrize(
