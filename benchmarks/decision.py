@@ -14,7 +14,6 @@ from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.scheduling.messages import Finished, FirstToken, KeyedPrompt, PodChanged, Submit, Usage
 from warmpod_router.scheduling.policies import POLICIES
 from warmpod_router.scheduling.scheduler import FleetScheduler
-from warmpod_router.scheduling.settings import SchedulerSettings
 
 TOKENS, SHARED_TOKENS, IN_FLIGHT_PER_POD = 12_000, 2000, 5
 
@@ -22,7 +21,7 @@ TOKENS, SHARED_TOKENS, IN_FLIGHT_PER_POD = 12_000, 2000, 5
 def microseconds_per_request(policy, pod_count, requests):
     dice = random.Random(0)
     pods = dict.fromkeys(f"10.0.{number // 256}.{number % 256}:8000" for number in range(pod_count))
-    scheduler = FleetScheduler(SchedulerSettings(policy=policy, max_held=0), lambda leg: leg.subset or pods, seed=0)
+    scheduler = FleetScheduler(policy, 0, lambda leg: leg.subset or pods, 16, seed=0)
     scores = [PodScore(pod, 0, SHARED_TOKENS, {"gpu": SHARED_TOKENS}, PodState.EXACT, 1) for pod in pods]
     for pod in pods:
         scheduler.handle(PodChanged(pod, "model", {0: None}), 0.0)

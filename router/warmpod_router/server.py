@@ -100,10 +100,12 @@ class Router:
     def _assemble(self, tokenizers: Tokenizers) -> None:
         settings, fleet, scorer = self._settings, self.fleet, self.scorer
         outliers = OutlierDetector()
-        self.scheduler = scheduler = FleetScheduler(settings, Eligibility(fleet, outliers).pods, BLOCK_SIZE)
+        eligibility = Eligibility(fleet, outliers)
+        self.scheduler = scheduler = FleetScheduler(settings.policy, settings.max_held, eligibility.pods, BLOCK_SIZE)
         driver = Driver(scheduler, fleet, scorer, self._tasks)
         membership = Membership(fleet, scorer, driver, settings.indexer_timeout)
-        metrics = RouterMetrics(self._registry, scheduler, outliers, lambda: self.pipeline.in_flight)
+        metrics = RouterMetrics(self._registry, scheduler, outliers)
+        metrics.in_flight.set_function(lambda: self.pipeline.in_flight)
         self._board = StatusBoard(settings.policy, fleet, scorer, scheduler.ledger)
         self.pipeline: Pipeline = Pipeline(
             settings=settings,

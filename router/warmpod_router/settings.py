@@ -7,16 +7,18 @@ from typing import Annotated
 from warmpod_indexer.settings import IndexingSettings, RemoteSettings
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import UsageError
-from warmpod_router.scheduling.settings import SchedulerSettings
+from warmpod_router.scheduling.policies import PolicyName
 
 _LISTEN = Address("127.0.0.1", 8080)
 _ADMIN = Address("127.0.0.1", 8081)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RouterSettings(SchedulerSettings, RemoteSettings, IndexingSettings):
+class RouterSettings(RemoteSettings, IndexingSettings):
     listen: Annotated[Address, "Where to serve inference requests."] = _LISTEN
     admin: Annotated[Address, "Where to serve health, metrics, scores and the status page."] = _ADMIN
+    policy: Annotated[PolicyName, "How a pod is chosen."] = "fastest"
+    max_held: Annotated[int, "Requests that `fastest` may hold while pods are busy; more get 429. 0 holds none."] = 4096
     ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None
     ext_proc_fallbacks: Annotated[int, "How many next-best pods to name to the gateway, after the chosen one."] = 0
     api_key_file: Annotated[Path | None, "File of API keys, one a line. Inference requests must then show one."] = None

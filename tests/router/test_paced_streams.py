@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 
 import aiohttp
 import pytest
+from aiohttp import web
 
 from tests.support.certificates import Authority
 from tests.support.processes import free_address, warmpod
-from tests.support.scripted_pods import DONE, EVENT, RouterClient, chat, crash, eventually, scripted_pods, stream
+from tests.support.scripted_pods import DONE, EVENT, RouterClient, chat, crash, eventually, rig, scripted_pods, stream
 from warmpod_proto.runtime.security import ClientTls, SecuritySettings
 
 USAGE = b'data: {"usage": {"prompt_tokens": 5, "completion_tokens": 1}}\n\n'
@@ -73,6 +74,25 @@ async def test_streams_pass_whole_or_end_in_an_error_and_connections_serve_again
         await response.content.readexactly(5 * len(EVENT))
         response.close()
         await eventually(lambda: it.seen[-1].ended, "the pod to be told")
+
+
+async def test_paced_tokens_take_the_shortcut_past_aiohttps_writer(monkeypatch):
+    """This fails if aiohttp no longer parses a read at once, on which the shortcut rests."""
+    gates, written, write = [asyncio.Event() for _ in range(5)], [], web.StreamResponse.write
+
+    async def spy(response, data):
+        written.extend([data] * ("x-warmpod-pod" in response.headers))
+        await write(response, data)
+
+    monkeypatch.setattr(web.StreamResponse, "write", spy)
+    async with rig(1) as it:
+        it.script.append(stream(*[step for gate in gates for step in (EVENT, gate)], DONE))
+        response = await it.open(chat(stream=True))
+        for gate in gates:
+            assert await response.content.readexactly(len(EVENT)) == EVENT
+            assert written == [EVENT]
+            gate.set()
+        assert await response.content.read() == DONE
 
 
 async def test_an_http_1_0_client_gets_no_chunk_marks_and_sees_the_end(tmp_path):

@@ -19,7 +19,6 @@ from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.messages import Assignment, KeyedPrompt, Message, Rescore, Submit, Usage
 from warmpod_router.scheduling.policies import PolicyName
 from warmpod_router.scheduling.scheduler import FleetScheduler
-from warmpod_router.scheduling.settings import SchedulerSettings
 from warmpod_worker.engine.sequence import Sequence
 
 _MODEL = "model"
@@ -61,9 +60,9 @@ class Simulation:
         self._polling_metrics = self._sharing = False
 
         block_size = setup.block_size or traffic.block_size
-        settings = SchedulerSettings(policy=policy, max_held=sys.maxsize if setup.max_held is None else setup.max_held)
+        max_held = sys.maxsize if setup.max_held is None else setup.max_held
         self.routers = [
-            FleetScheduler(settings, lambda _: self._pods, block_size, self._dice.getrandbits(32))
+            FleetScheduler(policy, max_held, lambda _: self._pods, block_size, self._dice.getrandbits(32))
             for _ in range(setup.routers)
         ]
         models = ServedModels((_MODEL,), adapters={each.adapter: None for each in traffic.arrivals if each.adapter})

@@ -1,6 +1,7 @@
 """Gateways know a pod as `ip:port`, while a configured pod may have a host name."""
 
 import asyncio
+import contextlib
 import ipaddress
 import socket
 
@@ -54,10 +55,11 @@ class Endpoints:
             self._by_pod[pod.id] = str(Address(str(address[0]), port))
 
     def _on_change(self, pod: Pod, change: Change) -> None:
-        if change is Change.ADDED and _is_ip(pod.spec.address.host):
-            self._by_pod[pod.id] = canonical(pod.id)
-        elif change is Change.ADDED:
-            self._named.add(pod)
+        if change is Change.ADDED:
+            try:
+                self._by_pod[pod.id] = _with_ip(pod.spec.address)
+            except ValueError:
+                self._named.add(pod)
         elif change is Change.REMOVED:
             self._by_pod.pop(pod.id, None)
             self._named.discard(pod)
@@ -65,19 +67,11 @@ class Endpoints:
 
 def canonical(endpoint: str) -> str:
     """One spelling for each IPv6 address."""
-    endpoint = endpoint.strip()
-    if not endpoint.startswith("["):
-        return endpoint
-    try:
-        address = Address.parse(endpoint)
-        return str(Address(str(ipaddress.ip_address(address.host)), address.port))
-    except ValueError:
-        return endpoint
+    with contextlib.suppress(ValueError):
+        if "[" in endpoint:
+            return _with_ip(Address.parse(endpoint.strip()))
+    return endpoint.strip()
 
 
-def _is_ip(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
+def _with_ip(address: Address) -> str:
+    return str(Address(str(ipaddress.ip_address(address.host)), address.port))

@@ -12,6 +12,7 @@ from warmpod_router.ext_proc.endpoints import Endpoints, canonical
 from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext
 from warmpod_router.lifecycle.verdict import unreachable
 
+Messages = AsyncIterator[pb.ProcessingRequest]
 _LONGEST_DOCUMENT_BYTES = 4 * 2**20
 _SUBSET = ("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
 _SERVED = (replies.LB_NAMESPACE, "x-gateway-destination-endpoint-served")
@@ -22,16 +23,10 @@ class GatewayLeft(asyncio.CancelledError):
 
 
 class GatewayExchange:
-    def __init__(
-        self,
-        first: pb.ProcessingRequest,
-        messages: AsyncIterator[pb.ProcessingRequest],
-        stream: Context,
-        endpoints: Endpoints,
-        fallbacks: int,
-    ) -> None:
+    fallbacks = 0
+
+    def __init__(self, first: pb.ProcessingRequest, messages: Messages, stream: Context, endpoints: Endpoints) -> None:
         self.headers: Mapping[str, str] = replies.read_headers(first.request_headers)
-        self.fallbacks = fallbacks
         self._messages, self._stream, self._endpoints = messages, stream, endpoints
         self._last = first
         self._subset = _metadata(first, *_SUBSET)
@@ -102,7 +97,8 @@ class GatewayExchange:
         chosen = map(self._endpoints.of, (leg.pod.id, *leg.assignment.fallbacks))
         self._unsent.append(replies.destination(",".join(filter(None, chosen)), headers, removed))
         if not last.HasField("request_headers"):
-            self._unsent += replies.request_body(context.body, is_last=last.HasField("request_body"))
+            parts = replies.body_parts(context.body, is_last=last.HasField("request_body"))
+            self._unsent += (pb.ProcessingResponse(request_body=part) for part in parts)
         if last.HasField("request_trailers"):
             self._unsent.append(pb.ProcessingResponse(request_trailers=pb.TrailersResponse()))
         context.body = b""
@@ -115,7 +111,8 @@ class GatewayExchange:
                 self._complete = message.response_headers.end_of_stream
             case "response_body":
                 data, self._complete = message.response_body.body, message.response_body.end_of_stream
-                self._unsent += replies.response_body(data, is_last=self._complete)
+                parts = replies.body_parts(data, is_last=self._complete)
+                self._unsent += (pb.ProcessingResponse(response_body=part) for part in parts)
                 if leg.events is not None:
                     if leg.events.feed(data) and leg.first_output_at is None:
                         leg.first_output_at = time.monotonic()

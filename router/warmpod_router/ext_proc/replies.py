@@ -29,18 +29,19 @@ def destination(endpoints: str, headers: Mapping[str, str], removed: Sequence[st
     return reply
 
 
-def request_body(body: bytes, *, is_last: bool) -> Iterator[pb.ProcessingResponse]:
-    return (pb.ProcessingResponse(request_body=part) for part in _parts(body, is_last))
+def body_parts(body: bytes, *, is_last: bool) -> Iterator[pb.PhaseResponse]:
+    for start in range(0, max(1, len(body)), _CHUNK_BYTES):
+        part = pb.PhaseResponse()
+        chunk = part.response.body_mutation.streamed_response
+        chunk.body = body[start : start + _CHUNK_BYTES]
+        chunk.end_of_stream = is_last and start + _CHUNK_BYTES >= len(body)
+        yield part
 
 
 def response_headers(headers: Mapping[str, str]) -> pb.ProcessingResponse:
     reply = pb.ProcessingResponse()
     _set_headers(reply.response_headers.response.header_mutation, headers)
     return reply
-
-
-def response_body(body: bytes, *, is_last: bool) -> Iterator[pb.ProcessingResponse]:
-    return (pb.ProcessingResponse(response_body=part) for part in _parts(body, is_last))
 
 
 def refusal(error: ApiError, headers: Mapping[str, str]) -> pb.ProcessingResponse:
@@ -59,12 +60,3 @@ def _set_headers(mutation: pb.HeaderMutation, headers: Mapping[str, str]) -> Non
             header=pb.HeaderValue(key=name.lower(), raw_value=value.encode()),
             append_action=pb.HeaderValueOption.OVERWRITE_OR_ADD,
         )
-
-
-def _parts(body: bytes, is_last: bool) -> Iterator[pb.PhaseResponse]:
-    for start in range(0, max(1, len(body)), _CHUNK_BYTES):
-        part = pb.PhaseResponse()
-        chunk = part.response.body_mutation.streamed_response
-        chunk.body = body[start : start + _CHUNK_BYTES]
-        chunk.end_of_stream = is_last and start + _CHUNK_BYTES >= len(body)
-        yield part

@@ -1,17 +1,16 @@
 """The gRPC service that a gateway calls, with one stream for each request."""
 
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 
 import grpc
 
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.rpc import Context, Health, new_server
-from warmpod_proto.stubs import ext_proc_pb2 as pb
 from warmpod_proto.stubs.ext_proc_pb2_grpc import ExternalProcessorServicer, add_ExternalProcessorServicer_to_server
 from warmpod_router.ext_proc import replies
 from warmpod_router.ext_proc.endpoints import Endpoints
-from warmpod_router.ext_proc.exchange import GatewayExchange, GatewayLeft
+from warmpod_router.ext_proc.exchange import GatewayExchange, GatewayLeft, Messages
 from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.protocol.routes import HEALTH, MODELS, ROUTES, no_such_route
 
@@ -33,13 +32,13 @@ class EndpointPicker(ExternalProcessorServicer):
         Health([_SERVICE], ready).add_to(server)
         return server
 
-    async def Process(self, messages: AsyncIterator[pb.ProcessingRequest], context: Context) -> None:  # type: ignore[override]
+    async def Process(self, messages: Messages, context: Context) -> None:  # type: ignore[override]
         if (first := await anext(messages, None)) is None:
             return
         if not first.HasField("request_headers"):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "set request_header_mode to SEND")
-        fallbacks = self._pipeline.settings.ext_proc_fallbacks
-        exchange = GatewayExchange(first, messages, context, self._endpoints, fallbacks)
+        exchange = GatewayExchange(first, messages, context, self._endpoints)
+        exchange.fallbacks = self._pipeline.settings.ext_proc_fallbacks
         try:
             route = _route(exchange.headers.get(":method", "POST"), exchange.headers.get(":path", "").partition("?")[0])
             await self._pipeline.serve(route, exchange)

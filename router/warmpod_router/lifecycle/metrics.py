@@ -2,14 +2,13 @@
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from warmpod_router.lifecycle.context import RequestContext
-from warmpod_router.lifecycle.record import RequestRecord
+from warmpod_router.lifecycle.context import RequestContext, RequestRecord
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.scheduling.scheduler import FleetScheduler
 
@@ -30,13 +29,7 @@ class PodCounts:
 
 
 class RouterMetrics:
-    def __init__(
-        self,
-        registry: CollectorRegistry,
-        scheduler: FleetScheduler,
-        outliers: OutlierDetector,
-        in_flight: Callable[[], int],
-    ) -> None:
+    def __init__(self, registry: CollectorRegistry, scheduler: FleetScheduler, outliers: OutlierDetector) -> None:
         self._scheduler = scheduler
         self.pods: dict[str, PodCounts] = {}
         """One entry for each pod of the fleet."""
@@ -59,7 +52,7 @@ class RouterMetrics:
         for family, reasons in ((self.failures, FAILURE_REASONS), (self.unscored, UNSCORED_REASONS)):
             for reason in reasons:
                 family.labels(reason)
-        Gauge("warmpod_router_in_flight", "Requests in progress.", registry=registry).set_function(in_flight)
+        self.in_flight = Gauge("warmpod_router_in_flight", "Requests in progress.", registry=registry)
         ejected = Gauge("warmpod_router_pods_set_aside", "Pods ejected as outliers.", registry=registry)
         ejected.set_function(lambda: len(outliers.ejected(time.monotonic())))
         registry.register(self)

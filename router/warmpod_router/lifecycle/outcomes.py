@@ -12,9 +12,8 @@ from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.logs import ThrottledLog
-from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext
+from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext, RequestRecord
 from warmpod_router.lifecycle.metrics import PodCounts, RouterMetrics
-from warmpod_router.lifecycle.record import RequestRecord
 from warmpod_router.lifecycle.verdict import Verdict
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.outliers import OutlierDetector

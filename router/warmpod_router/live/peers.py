@@ -3,7 +3,6 @@
 import asyncio
 import secrets
 import time
-from typing import NamedTuple
 
 import msgspec
 from prometheus_client import CollectorRegistry, Gauge
@@ -28,11 +27,6 @@ class _LoadReport(msgspec.Struct, array_like=True):
     loads: list[SharedLoad]
 
 
-class _Peer(NamedTuple):
-    heard_at: float
-    loads: list[SharedLoad]
-
-
 _decode_report = msgspec.msgpack.Decoder(_LoadReport).decode
 
 
@@ -42,7 +36,7 @@ class PeerRouters:
         self._driver = driver
         self._channel = settings.redis_key("load", _FORMAT)
         self._name = secrets.token_hex(8)
-        self._peers: dict[str, _Peer] = {}
+        self._peers: dict[str, tuple[float, list[SharedLoad]]] = {}
         self._news = False
         known = Gauge("warmpod_router_peers", "Other routers whose load is known.", registry=registry)
         known.set_function(lambda: len(self._peers))
@@ -86,27 +80,21 @@ class PeerRouters:
         try:
             report = _decode_report(data)
         except (ValueError, RecursionError):
-            report = None
-        if report is None or not all(map(_is_plausible, report.loads)):
             log.warning("ignoring a message on the Redis channel %s that is no load report", self._channel)
-        elif report.router != self._name and (report.router in self._peers or len(self._peers) < _MAX_PEERS):
-            self._peers[report.router] = _Peer(time.monotonic(), report.loads)
-            self._news = True
+            return
+        if report.router != self._name and (report.router in self._peers or len(self._peers) < _MAX_PEERS):
+            self._peers[report.router], self._news = (time.monotonic(), report.loads), True
 
     async def _apply(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             now = time.monotonic()
-            living = {name: peer for name, peer in self._peers.items() if now - peer.heard_at < _FORGET_SECONDS}
+            living = {name: (at, loads) for name, (at, loads) in self._peers.items() if now - at < _FORGET_SECONDS}
             if self._news or len(living) < len(self._peers):
                 self._peers, self._news = living, False
-                busy = [peer for peer in living.values() if peer.loads]
-                age = sum(now - peer.heard_at for peer in busy) / max(1, len(busy))
-                self._driver.send(PeersReported([load for peer in busy for load in peer.loads], age))
-
-
-def _is_plausible(load: SharedLoad) -> bool:
-    return all(0 <= value < 2**40 for value in msgspec.structs.astuple(load) if isinstance(value, int | float))
+                ages = [now - at for at, loads in living.values() if loads]
+                merged = [load for _, loads in living.values() for load in loads]
+                self._driver.send(PeersReported(merged, sum(ages) / max(1, len(ages))))
 
 
 async def _report_outage(error: BaseException) -> None:

@@ -1,27 +1,24 @@
 """Reads token counts from an engine's answer, whole or streamed, in the shapes of all four prompt routes."""
 
-from typing import Annotated
-
 import msgspec
 
-from warmpod_router.scheduling.messages import Usage
+from warmpod_router.scheduling.messages import Count, Usage
 
-_Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)] | None
 _LONGEST_EVENT = 1 << 20
 
 
 class _TokenDetails(msgspec.Struct, gc=False):
-    cached_tokens: _Count = None
+    cached_tokens: Count | None = None
 
 
 class _Counts(msgspec.Struct, gc=False):
-    prompt_tokens: _Count = None
-    completion_tokens: _Count = None
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
     prompt_tokens_details: _TokenDetails | None = None
-    input_tokens: _Count = None
-    output_tokens: _Count = None
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
     input_tokens_details: _TokenDetails | None = None
-    cache_read_input_tokens: _Count = None
+    cache_read_input_tokens: Count | None = None
 
 
 class _UsageHolder(msgspec.Struct, gc=False):

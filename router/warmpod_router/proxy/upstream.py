@@ -8,7 +8,6 @@ import aiohttp
 from multidict import CIMultiDict
 from yarl import URL
 
-_JSON = "application/json"
 # Engines run on uvicorn, which closes an idle connection after 5 s. Closing it first avoids a race with that.
 _KEEP_IDLE_SECONDS = 4.0
 # What is read ahead of a slow client, before the pod is made to wait.
@@ -33,16 +32,10 @@ class Upstream:
         await self._session.close()
 
     async def post(self, url: str, headers: CIMultiDict[str], body: bytes) -> aiohttp.ClientResponse:
-        return await self._session.post(
-            URL(url, encoded=True), headers=headers, data=_payload(body), allow_redirects=False
-        )
-
-
-def _payload(body: bytes) -> aiohttp.Payload:
-    """A large body is written in slices. The content type applies only if the client gave none."""
-    if len(body) <= aiohttp.payload.TOO_LARGE_BYTES_BODY:
-        return aiohttp.BytesPayload(body, content_type=_JSON)
-    return aiohttp.BytesIOPayload(io.BytesIO(body), content_type=_JSON)
+        # A large body is written in slices. The content type applies only if the client gave none.
+        large = len(body) > aiohttp.payload.TOO_LARGE_BYTES_BODY
+        data = aiohttp.get_payload(io.BytesIO(body) if large else body, content_type="application/json")
+        return await self._session.post(URL(url, encoded=True), headers=headers, data=data, allow_redirects=False)
 
 
 def _socket(address: tuple[Any, ...]) -> socket.socket:

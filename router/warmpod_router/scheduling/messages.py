@@ -1,14 +1,16 @@
 """What the scheduler is told, and what it answers. Messages hold values only, so they can cross a process boundary."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from warmpod_indexer.keys import prompt_keys
 from warmpod_indexer.pods import EngineLoad
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodScore, PodState
+
+Count = Annotated[int, Meta(ge=0, le=2**40)]
 
 
 class Usage(NamedTuple):
@@ -39,11 +41,11 @@ class SharedLoad(Struct, frozen=True, array_like=True, gc=False):
 
     pod: str
     rank: int
-    in_flight: int
-    queued_tokens: int
-    backlog_seconds: float
-    context_tokens: int
-    distinct_tokens: int = 0
+    in_flight: Count
+    queued_tokens: Count
+    backlog_seconds: Annotated[float, Meta(ge=0, le=2**40)]
+    context_tokens: Count
+    distinct_tokens: Count = 0
 
 
 class Submit(Struct, tag=True, kw_only=True):

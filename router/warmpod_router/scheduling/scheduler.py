@@ -10,10 +10,9 @@ from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.explanation import Explanation, explanation
 from warmpod_router.scheduling.messages import Assignment, Decision, Message, Rejection, Submit
-from warmpod_router.scheduling.policies import load_policy
+from warmpod_router.scheduling.policies import PolicyName, load_policy
 from warmpod_router.scheduling.policies.base import Terms
 from warmpod_router.scheduling.queue import AGEING, HeldLeg, HoldQueue
-from warmpod_router.scheduling.settings import SchedulerSettings
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.scheduling.state.target import Target
 
@@ -23,24 +22,20 @@ _REPRICE_SECONDS = 0.1
 _SAMPLE_SECONDS = 0.02
 _SAMPLE_LEGS = 3
 
+Eligible = Callable[[Submit], Collection[str]]
+"""Says which pods may take a leg now. It is asked each time that the leg is priced."""
+
 
 class FleetScheduler:
-    """`eligible` says which pods may take a leg now. It is asked each time that the leg is priced."""
-
     def __init__(
-        self,
-        settings: SchedulerSettings,
-        eligible: Callable[[Submit], Collection[str]],
-        block_size: int = 16,
-        seed: int | None = None,
+        self, policy: PolicyName, max_held: int, eligible: Eligible, block_size: int, seed: int | None = None
     ) -> None:
         self.ledger = Ledger(block_size)
         self.queue = HoldQueue()
         self.wake_at = math.inf
         """When to send a `Tick`. Any message may bring it forward."""
-        self._settings = settings
-        self._policy = load_policy(settings.policy)
-        self._eligible = eligible
+        self._policy_name, self._policy = policy, load_policy(policy)
+        self._max_held, self._eligible = max_held, eligible
         self._dice = random.Random(seed)
         self._sample_at = -math.inf
 
@@ -81,7 +76,7 @@ class FleetScheduler:
         match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
         candidates = match.candidates(match.targets(self._eligible(request)), now)
         priced = self._price(match, candidates, _place(match, candidates, now), now)
-        return explanation(self._settings.policy, self._policy.terms, match, priced)
+        return explanation(self._policy_name, self._policy.terms, match, priced)
 
     def _submit(self, request: Submit, now: float) -> list[Decision]:
         match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
@@ -90,9 +85,9 @@ class FleetScheduler:
             return [Rejection(request.leg)]
         place = _place(match, candidates, now)
         ranked = [candidate for _, candidate in self._price(match, candidates, place, now)]
-        if request.retry or not self._settings.max_held or (delay := self._policy.hold(match, ranked[0], now)) <= 0:
+        if request.retry or not self._max_held or (delay := self._policy.hold(match, ranked[0], now)) <= 0:
             return self._assign(match, ranked, eligible, 0.0, now)
-        if len(self.queue.legs) >= self._settings.max_held:
+        if len(self.queue.legs) >= self._max_held:
             waited = now - next(iter(self.queue.legs.values())).since
             return [Rejection(request.leg, retry_after=max(1, math.ceil(waited / 4)))]
         self.queue.add(HeldLeg(match, ranked[0], now, now, place), now + delay)

@@ -16,7 +16,7 @@ from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response
-from warmpod_router.lifecycle.record import RequestRecord
+from warmpod_router.lifecycle.context import RequestRecord
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary
 from warmpod_router.status.page import Page

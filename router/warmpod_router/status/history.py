@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from warmpod_router.lifecycle.record import RequestRecord
+from warmpod_router.lifecycle.context import RequestRecord
 
 STEPS = 60
 # Latencies are counted in bins that grow by 5%, from 0.1 ms up.
@@ -71,30 +71,11 @@ class RequestTotals:
         return None
 
 
-class History:
-    """The last `window` seconds, in `STEPS` steps."""
-
-    def __init__(self, window: int) -> None:
-        self.step = window / STEPS
-        self._steps: deque[tuple[int, RequestTotals]] = deque(maxlen=STEPS)
-
-    def add(self, totals: RequestTotals, at: float) -> None:
-        number = int(at // self.step)
-        if not self._steps or self._steps[-1][0] != number:
-            self._steps.append((number, RequestTotals()))
-        self._steps[-1][1].absorb(totals)
-
-    def steps(self, now: float) -> list[RequestTotals]:
-        """Oldest first. The last is still in progress."""
-        last, kept = int(now // self.step), dict(self._steps)
-        return [kept.get(number) or RequestTotals() for number in range(last - STEPS + 1, last + 1)]
-
-
 class Histories:
-    """One history for each window. A request costs one addition, and the totals are handed on once a second."""
+    """The last seconds of each window, in `STEPS` steps. A request is added once, and handed on once a second."""
 
     def __init__(self, windows: tuple[int, ...]) -> None:
-        self._histories = {window: History(window) for window in windows}
+        self._steps: dict[int, deque[tuple[int, RequestTotals]]] = {window: deque(maxlen=STEPS) for window in windows}
         self._second, self._totals = 0, RequestTotals()
 
     def add(self, record: RequestRecord, now: float) -> None:
@@ -103,10 +84,14 @@ class Histories:
         self._totals.add(record)
 
     def steps(self, window: int, now: float) -> list[RequestTotals]:
+        """Oldest first. The last is still in progress."""
         self._hand_on(now)
-        return self._histories[window].steps(now)
+        last, kept = int(now * STEPS // window), dict(self._steps[window])
+        return [kept.get(number) or RequestTotals() for number in range(last - STEPS + 1, last + 1)]
 
     def _hand_on(self, now: float) -> None:
-        for history in self._histories.values():
-            history.add(self._totals, self._second)
+        for window, steps in self._steps.items():
+            if not steps or steps[-1][0] != self._second * STEPS // window:
+                steps.append((self._second * STEPS // window, RequestTotals()))
+            steps[-1][1].absorb(self._totals)
         self._second, self._totals = int(now), RequestTotals()

@@ -12,7 +12,6 @@ from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.messages import Assignment, KeyedPrompt, Rescore, Submit, Usage
 from warmpod_router.scheduling.scheduler import FleetScheduler
-from warmpod_router.scheduling.settings import SchedulerSettings
 from warmpod_router.scheduling.state.speeds import prefill_work, step_work
 
 _ids = itertools.count(1)
@@ -54,10 +53,10 @@ class Leg:
 
 
 class Harness:
-    def __init__(self, pods="ab", policy="fastest", state=PodState.EXACT, **settings):
+    def __init__(self, pods="ab", policy="fastest", state=PodState.EXACT, max_held=4096):
         self.now, self.seq, self.state = 100.0, 1, state
         self.pods, self._legs = {}, {}
-        self.scheduler = FleetScheduler(SchedulerSettings(policy=policy, **settings), self._eligible, seed=0)
+        self.scheduler = FleetScheduler(policy, max_held, self._eligible, 16, seed=0)
         self.ledger = self.scheduler.ledger
         for pod in pods:
             self.set_pod(pod)

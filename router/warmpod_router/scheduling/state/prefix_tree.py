@@ -1,14 +1,11 @@
 """A radix tree over chains of block keys, which says how much of a chain each holder has."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Generic, TypeAlias, TypeVar
+from typing import Generic, TypeAlias, TypeVar
 
-if TYPE_CHECKING:
-    Keys: TypeAlias = array[int]
-else:
-    Keys = array
-
+Keys: TypeAlias = "array[int]"
 Holder = TypeVar("Holder", bound=Hashable)
 
 
@@ -79,7 +76,7 @@ class PrefixTree(Generic[Holder]):
         """Each node that `keys` enters, the blocks matched so far, and whether all of the node matched."""
         node, depth = self._root, 0
         while depth < len(keys) and (child := node.children.get(keys[depth])) is not None:
-            matched = _common_length(child.keys, keys, depth)
+            matched = common_length(child.keys, keys, depth)
             node, depth, whole = child, depth + matched, matched == len(child.keys)
             yield node, depth, whole
             if not whole:
@@ -105,15 +102,9 @@ def held_blocks(path: list[tuple[int, Node[Holder]]], holder: Holder) -> int:
     return held
 
 
-def _common_length(run: Keys, keys: Keys, start: int) -> int:
-    # A key stands for its whole prefix, so the keys agree up to some point and nowhere after it.
-    low, high = 1, min(len(run), len(keys) - start)
-    if run[high - 1] == keys[start + high - 1]:
-        return high
-    while low < high:
-        middle = (low + high) // 2
-        if run[middle] == keys[start + middle]:
-            low = middle + 1
-        else:
-            high = middle
-    return low
+def common_length(run: Keys, keys: Keys, start: int = 0) -> int:
+    """A key stands for its whole prefix, so `run` agrees with `keys[start:]` up to some point and nowhere after it."""
+    most = min(len(run), len(keys) - start)
+    if not most or run[most - 1] == keys[start + most - 1]:
+        return most
+    return bisect_left(range(most), True, key=lambda block: run[block] != keys[start + block])

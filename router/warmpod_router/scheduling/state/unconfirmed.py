@@ -1,9 +1,8 @@
 """The prompts that were sent to a target since its last event batch, and so cannot be in the index yet."""
 
-from bisect import bisect_left
 from collections import deque
 
-from warmpod_router.scheduling.state.prefix_tree import Keys
+from warmpod_router.scheduling.state.prefix_tree import Keys, common_length
 
 _MOST_PROMPTS = 16
 
@@ -21,8 +20,4 @@ class UnconfirmedPrefixes:
 
     def held_blocks(self, keys: Keys, seq: int | None) -> int:
         """How many of `keys` those prompts start with. `seq` is the target's last batch now."""
-        return max((_common_blocks(keys, sent) for sent in self._sent if seq == self._seq), default=0)
-
-
-def _common_blocks(one: Keys, other: Keys) -> int:
-    return bisect_left(range(min(len(one), len(other))), True, key=lambda block: one[block] != other[block])
+        return max((common_length(keys, sent) for sent in self._sent if seq == self._seq), default=0)
