@@ -81,6 +81,8 @@ class EngineCalls:
         max_bytes: int = _MAX_REPLY_BYTES,
         new_connection: bool = False,
     ) -> Reply:
+        if self._kept_alive.closed:
+            raise EngineError("this process is shutting down")
         body = json if json is None or isinstance(json, bytes) else msgspec.json.encode(json)
         try:
             async with (

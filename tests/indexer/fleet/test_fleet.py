@@ -18,6 +18,7 @@ from tests.support.fleet import workers
 from tests.support.processes import free_address
 from tests.support.scripted_pods import eventually
 from warmpod_indexer.fleet import fleet as fleet_module
+from warmpod_indexer.fleet.calls import EngineError
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change
@@ -420,6 +421,14 @@ async def test_a_late_listener_hears_the_present_and_a_faulty_one_harms_no_other
         Change.SUSPECT,
         Change.EJECTED,
     ]
+
+
+async def test_a_call_after_the_fleet_has_closed_fails_like_any_other(rig):
+    engine = await rig.engine()
+    async with Fleet(FleetSettings(pod=(engine.spec,)), CollectorRegistry()) as fleet:
+        pod = fleet.pods[engine.id]
+    with pytest.raises(EngineError, match="shutting down"):
+        await fleet.call(pod, "GET", "/health")
 
 
 async def test_a_failed_discovery_ends_the_fleets_block(monkeypatch):
