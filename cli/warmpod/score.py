@@ -1,5 +1,6 @@
 """`warmpod score`: how much of a prompt each pod holds, and where a router would send it."""
 
+import json
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -33,7 +34,7 @@ class ScoreSettings(Settings):
     prompt: Annotated[str | None, "The text to score. With no request, the pods are listed.", "positional"] = None
     chat: Annotated[bool, "Score the text as a user's chat message, not as a completion."] = False
     tokens: Annotated[str | None, "Score these token ids, such as 1,2,3."] = None
-    body: Annotated[Path | None, "Score the OpenAI request in this JSON file, such as /dev/stdin."] = None
+    body: Annotated[Path | None, "Score the OpenAI or Anthropic request in this JSON file, such as /dev/stdin."] = None
     model: Annotated[str | None, "A base model or an adapter. Default: the only base model."] = None
     cache_salt: Annotated[str | None, "The request's cache salt."] = None
     tenant_key_file: Annotated[Path | None, "File with the caller's API key, for a router with --salt-by-key."] = None
@@ -102,11 +103,11 @@ def _request(settings: ScoreSettings) -> dict[str, Any] | None:
     if settings.body is not None:
         text = read_file(settings.body, "--body")
         try:
-            body = msgspec.json.decode(text.removeprefix(b"\xef\xbb\xbf"), type=dict[str, Any])
+            body = msgspec.convert(json.loads(text), dict[str, Any])
         except (ValueError, RecursionError) as error:
             raise UsageError(f"--body {settings.body} is not a JSON object: {error}") from None
-        if (body.get("prompt") is None) == (body.get("messages") is None):
-            raise UsageError(f"--body {settings.body} must have either `prompt` or `messages`")
+        if sum(body.get(name) is not None for name in ("prompt", "messages", "input")) != 1:
+            raise UsageError(f"--body {settings.body} must have either `prompt` or `messages` or `input`")
         return body
     if settings.prompt is None:
         return None
@@ -156,7 +157,7 @@ def _answer(
     try:
         return msgspec.convert(client.explain(**request), Explanation) if settings.explain else client.score(**request)
     except (TypeError, ValueError) as error:
-        raise UsageError(f"--body {settings.body} is not an OpenAI request: {error}") from None
+        raise UsageError(f"--body {settings.body} is not an inference request: {error}") from None
 
 
 def _only_model(pods: Iterable[PodStatus]) -> str:

@@ -50,6 +50,12 @@ def test_a_table_of_hits_with_the_only_model_as_the_default(ask, fleet):
     assert row(output, fleet.cold)[3:5] == ["0", "0%"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_responses_body_as_an_editor_saves_it(ask, fleet, tmp_path, encoding):
+    (tmp_path / "body.json").write_text('{"input": "Hi"}\r\n', encoding)
+    assert ask("--body", tmp_path / "body.json", "--indexer", fleet.grpc).startswith("21 prompt tokens")
+
+
 def test_text_ids_and_a_file_agree(ask, fleet, tmp_path):
     (tmp_path / "body.json").write_text(json.dumps({"model": "demo", "prompt": TEXT, "max_tokens": 3}))
     ways = [[TEXT], ["--tokens", list(TEXT.encode())], ["--body", tmp_path / "body.json"]]

@@ -24,6 +24,10 @@ class Generation:
     def hit_stop_string(self) -> bool:
         return self._text.stopped
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._text.stop_string
+
     def on_token(self) -> None:
         """Takes in the sequence's newest token."""
         piece = "" if self.sequence.finish_reason == "stop" else self._text.push(self.sequence.tokens[-1])

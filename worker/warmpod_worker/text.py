@@ -13,6 +13,7 @@ class TextStream:
     ) -> None:
         """`context` is the prompt's end. Some tokenizers drop a leading space from a token that comes first."""
         self.stopped = False
+        self.stop_string: str | None = None
         self._decode = decode
         self._stops = stops
         before = decode(context)
@@ -41,9 +42,10 @@ class TextStream:
         if not self._stops:
             return new
         text = self._held + new
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if found := [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped, self._held = True, ""
-            return text[: min(found)]
+            at, self.stop_string = min(found)
+            return text[:at]
         cut = next((at for at in range(len(text)) if self._may_begin_stop(text[at:])), len(text))
         self._held = text[cut:]
         return text[:cut]

@@ -1,5 +1,6 @@
 """The indexer's gRPC port: `warmpod.v1`, llm-d's contract, health and reflection."""
 
+import asyncio
 import time
 from array import array
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -19,6 +20,7 @@ from warmpod_indexer.prompt import MediaSpan, Prompt
 from warmpod_indexer.settings import IndexingSettings
 from warmpod_indexer.tokens import json_limits
 from warmpod_indexer.tokens.request import check_length
+from warmpod_indexer.tokens.tokenizers import GroupPrompts
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.rpc import Context, Health, grpc_listening, new_server
@@ -29,6 +31,7 @@ from warmpod_proto.stubs import warmpod_pb2 as pb
 
 _LLM_D_SERVICE = llm_d_pb2.DESCRIPTOR.services_by_name["IndexerService"].full_name
 _MAX_MEDIA = 10_000
+_INLINE_BYTES = 2**19
 
 
 def serve_grpc(
@@ -61,7 +64,7 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
         async with self._scoring_call(f"{SERVICE}/Score", context):
-            scores = await self._scoring.score(await self._prompt(request.prompt), list(request.pods) or None)
+            scores = await self._scoring.score(await self._prompts(request.prompt), list(request.pods) or None)
             return scores_message(scores, request.packed)
 
     async def ListPods(self, request: pb.ListPodsRequest, context: Context) -> pb.ListPodsResponse:
@@ -82,12 +85,16 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
         self, request: llm_d_pb2.GetPodScoresRequest, context: Context
     ) -> llm_d_pb2.GetPodScoresResponse:
         async with self._scoring_call(f"{_LLM_D_SERVICE}/GetPodScores", context):
-            prompt = await self._prompt(pb.Prompt(model=request.model_name, text=request.prompt))
+            prompts = await self._prompts(pb.Prompt(model=request.model_name, text=request.prompt))
+            if all(prompt.estimated for prompt, _ in prompts):
+                await self._scoring.score(prompts, None)  # Refuses it, unless no pod could have a score.
+            best: dict[str, float] = {}
+            # A pod holds blocks only in its own tokens, so its best score is that of its own group's prompt.
+            for prompt in (prompt for prompt, _ in prompts if not prompt.estimated):
+                for pod, score in self._indexer.llm_d_scores(prompt, request.pod_identifiers).items():
+                    best[pod] = max(score, best.get(pod, score))
             answer = llm_d_pb2.GetPodScoresResponse()
-            if prompt.estimated:
-                await self._scoring.score(prompt, None)  # Refuses it, unless no pod could have a score.
-                return answer
-            for pod, score in self._indexer.llm_d_scores(prompt, request.pod_identifiers).items():
+            for pod, score in best.items():
                 answer.scores.add(pod=pod, score=score)
             return answer
 
@@ -105,18 +112,22 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
         self._metrics.refusals.labels(error.status).inc()
         await context.abort(STATUS_CODES.get(error.status, grpc.StatusCode.UNKNOWN), error.message)
 
-    async def _prompt(self, message: pb.Prompt) -> Prompt:
+    async def _prompts(self, message: pb.Prompt) -> GroupPrompts:
         kind = message.WhichOneof("content")
         if kind not in ("text", "body"):
-            return self._prompt_of_ids(message)
+            return [(self._prompt_of_ids(message), None)]
+        if message.ByteSize() <= _INLINE_BYTES:
+            body = self._json_body(message)
+        else:
+            body = await asyncio.to_thread(self._json_body, message)
+        prompts, _ = await self._scoring.read_prompts(body)
+        return prompts
+
+    def _json_body(self, message: pb.Prompt) -> bytes:
         given = {name: value for name in ("model", "cache_salt") if (value := getattr(message, name))}
-        fields = (
-            json_limits.raw_fields(message.body.encode(), self._settings.max_json_depth)
-            if kind == "body"
-            else {"prompt": message.text}
-        )
-        prompt, _ = await self._scoring.read(msgspec.json.encode(fields | given))
-        return prompt
+        if message.HasField("text"):
+            return msgspec.json.encode({"prompt": message.text} | given)
+        return msgspec.json.encode(json_limits.raw_fields(message.body.encode(), self._settings.max_json_depth) | given)
 
     def _prompt_of_ids(self, message: pb.Prompt) -> Prompt:
         if not message.model:

@@ -1,23 +1,28 @@
 """What the HTTP and gRPC APIs share: from a request to a prompt, and from a prompt to scores."""
 
+import asyncio
 import time
 from array import array
 from collections.abc import Collection
+from contextlib import nullcontext
 
 import msgspec
+from msgspec.structs import replace
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.keys import cut_token_ids
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
-from warmpod_indexer.scores import PodState, Scores
+from warmpod_indexer.scores import PodScore, PodState, Scores
 from warmpod_indexer.settings import IndexingSettings
 from warmpod_indexer.tokens.request import InferenceRequest
-from warmpod_indexer.tokens.tokenizers import Tokenizers
+from warmpod_indexer.tokens.tokenizers import GroupPrompts, Tokenizers
 from warmpod_proto.runtime.errors import ApiError
 
 _READY_DEADLINE_SECONDS = 10.0
 _LARGEST_PLAIN_BODY = 2**22
+# A parsed body can take 25 times its size, so only a few large ones are parsed and tokenized at once.
+_LARGE_BODY_BYTES, _LARGE_BODIES = 2**19, 4
 # Listing the pods takes time for each, so a larger fleet is listed less often.
 _LISTING_SECONDS_PER_POD = 0.001
 
@@ -45,46 +50,64 @@ class Scoring:
         self._ready_at = time.monotonic() + _READY_DEADLINE_SECONDS
         self._bases: dict[str, str] = {}
         self._bases_due = 0.0
+        self._large_bodies = asyncio.Semaphore(_LARGE_BODIES)
 
     def ready(self) -> bool:
-        """True for good once caught up, or past a deadline: one dead pod must not keep a replica out of service."""
+        """Stays true once it is. A deadline makes it true, so that one dead pod keeps no replica out of service."""
         if time.monotonic() < self._ready_at and self._fleet.ready() and self._scorer.ready():
             self._ready_at = 0.0
         return time.monotonic() >= self._ready_at
 
     async def read(self, body: bytes) -> tuple[Prompt, list[str] | None]:
-        """The prompt and the pod filter of a `/v1/score` body. A prompt that cannot be tokenized is `estimated`."""
-        if plain := self._read_plain(body):
-            return plain
-        request = await self._tokenizers.parse("/v1/score", body)
-        pods = request.fields.get("pods")
-        if pods is not None and not (isinstance(pods, list) and all(isinstance(pod, str) for pod in pods)):
-            raise ApiError(400, '`pods` must be a list of pod ids, such as ["10.0.0.5:8000"].', param="pods")
-        if len(request.prompts) > 1:
-            raise ApiError(400, "`prompt` must be one prompt, not a batch.", param="prompt")
-        prompt = await self._tokenizers.prompt(request, await self._base_model(request))
-        return prompt or Prompt(request.model, array("Q"), estimated=True), pods or None
+        """`read_prompts`, with only the prompt that most pods would see."""
+        prompts, pods = await self.read_prompts(body)
+        return prompts[0][0], pods
 
-    async def score(self, prompt: Prompt, pods: Collection[str] | None) -> Scores:
-        try:
-            scores = await self._scorer.score(prompt, pods)
-        except ScorerUnavailable as error:
-            raise _unavailable(error) from None
-        if not prompt.estimated:
-            return Scores(len(prompt.tokens), scores)
-        if any(score.state is not PodState.ESTIMATED for score in scores):
+    async def read_prompts(self, body: bytes) -> tuple[GroupPrompts, list[str] | None]:
+        """At least one prompt, and the pod filter, of a `/v1/score` body. What cannot be tokenized is `estimated`."""
+        if plain := self._read_plain(body):
+            return [(plain[0], None)], plain[1]
+        async with self._large_bodies if len(body) > _LARGE_BODY_BYTES else nullcontext():
+            request = await self._tokenizers.parse("/v1/score", body)
+            pods = request.fields.get("pods")
+            if pods is not None and not (isinstance(pods, list) and all(isinstance(pod, str) for pod in pods)):
+                raise ApiError(400, '`pods` must be a list of pod ids, such as ["10.0.0.5:8000"].', param="pods")
+            if len(request.prompts) > 1:
+                raise ApiError(400, "`prompt` must be one prompt, not a batch.", param="prompt")
+            prompts = await self._tokenizers.prompts(request, await self._base_model(request))
+        return prompts or [(Prompt(request.model, array("Q"), estimated=True), None)], pods or None
+
+    async def score(self, prompts: GroupPrompts, pods: Collection[str] | None) -> Scores:
+        """Scores each pod with its group's prompt. A pod known only from its events gets the first prompt."""
+        scores = await self._scores(prompts[0][0], pods)
+        exact = [prompt for prompt, _ in prompts if not prompt.estimated]
+        if not exact and any(score.state is not PodState.ESTIMATED for score in scores):
             # An answer of no hits would be a silent wrong one.
             raise ApiError(
                 422,
-                f"This request cannot be turned into the tokens of {prompt.model[:200]!r}, here or by its pods. "
+                f"This request cannot be turned into the tokens of {prompts[0][0].model[:200]!r}, here or by its pods. "
                 "Send token ids, or name the model's tokenizer with --tokenizer MODEL=NAME_OR_DIR.",
                 code="cannot_tokenize",
             )
-        return Scores(0, scores)
+        if len(prompts) > 1:
+            for prompt, group in prompts[1:]:
+                own = {score.pod for score in scores}.intersection(group or ())
+                scores = [score for score in scores if score.pod not in own]
+                scores += await self._scores(prompt, own) if own else []
+            guessed = {pod for prompt, group in prompts if prompt.estimated for pod in group or ()}
+            scores = [replace(score, state=PodState.ESTIMATED) if score.pod in guessed else score for score in scores]
+            scores.sort(key=lambda score: -score.cached_tokens)
+        return Scores(len(exact[0].tokens) if exact else 0, scores)
 
     async def pods(self) -> list[PodStatus]:
         try:
             return await self._scorer.list_pods()
+        except ScorerUnavailable as error:
+            raise _unavailable(error) from None
+
+    async def _scores(self, prompt: Prompt, pods: Collection[str] | None) -> list[PodScore]:
+        try:
+            return await self._scorer.score(prompt, pods)
         except ScorerUnavailable as error:
             raise _unavailable(error) from None
 

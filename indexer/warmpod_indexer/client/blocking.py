@@ -61,7 +61,8 @@ class Client:
     ) -> Scores:
         """Scores text, token ids or a chat, for a base model or an adapter.
 
-        `pods` limits the answer, unless it is empty. `fields` are further keys of the OpenAI body, such as `tools`.
+        `pods` limits the answer, unless it is empty. `fields` are further keys of the body, such as `tools`, a
+        Messages request's `system`, or a Responses request's `input` in place of `prompt` and `messages`.
         """
         query, server = Query(model, prompt, messages, cache_salt, pods, fields), self._server
         if self._stub is None:

@@ -89,14 +89,16 @@ class Query:
         pods: Collection[str] | None,
         fields: Mapping[str, Any],
     ) -> None:
-        if (prompt is None) == (messages is None):
-            raise ValueError("give either prompt or messages")
+        if sum(content is not None for content in (prompt, messages, fields.get("input"))) != 1:
+            raise ValueError("give either prompt or messages, or a Responses request's input")
         if isinstance(pods, str):
             raise TypeError("pods takes a list of pod ids, not one string")
         self._prompt = prompt if prompt is None or isinstance(prompt, str) else list(map(operator.index, prompt))
-        # Over gRPC an empty list of ids is valid, and this way it gets the same refusal as over HTTP.
+        # An empty prompt goes as a body, so that gRPC refuses it as HTTP does.
         self._pods, self._needs_body = list(pods or ()), bool(fields) or not self._prompt
-        content = {"prompt": self._prompt} if messages is None else {"messages": messages}
+        content = {
+            name: value for name, value in (("prompt", self._prompt), ("messages", messages)) if value is not None
+        }
         self._body = {**fields, "model": model, **content} | ({"cache_salt": cache_salt} if cache_salt else {})
 
     def http(self) -> bytes:

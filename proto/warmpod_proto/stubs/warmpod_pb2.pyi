@@ -66,7 +66,7 @@ class Prompt(_message.Message):
     text: _builtins.str
     """Tokenized as a completion."""
     body: _builtins.str
-    """The JSON body of a chat or completions request."""
+    """The JSON body of a chat, completions, Messages or Responses request, as `POST /v1/score` takes it."""
     cache_salt: _builtins.str
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...

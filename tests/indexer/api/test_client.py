@@ -57,6 +57,18 @@ async def test_a_chat_and_the_fields_that_change_its_tokens(client):
     assert (await done(client.score("demo", messages=CHAT, add_generation_prompt=False))).prompt_tokens == 10
 
 
+async def test_messages_and_responses_bodies_are_scored_as_the_chats_that_they_become(client):
+    system, call = {"role": "system", "content": "Be brief."}, {"type": "tool_use", "id": "c", "name": "f"}
+    plain = await done(client.score("demo", messages=CHAT))
+    assert await done(client.score("demo", input="Hi")) == plain
+    assert await done(client.score("demo", messages=CHAT, api="messages")) == plain
+    instructed = await done(client.score("demo", messages=[system, *CHAT]))
+    assert await done(client.score("demo", messages=CHAT, system="Be brief.")) == instructed != plain
+    assert await done(client.score("demo", input=CHAT, instructions="Be brief.")) == instructed
+    called = await done(client.score("demo", messages=[*CHAT, {"role": "assistant", "content": [call]}]))
+    assert called.prompt_tokens > plain.prompt_tokens
+
+
 async def test_pods(client):
     pods = {pod.pod: pod for pod in await done(client.pods())}
     assert pods.keys() == {"a:1", "b:1", "c:1", "x:1"}

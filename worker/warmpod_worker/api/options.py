@@ -12,7 +12,7 @@ from warmpod_worker.engine.sequence import Sampling
 _Count = Annotated[int, Meta(ge=1)]
 _ShortText = Annotated[str, Meta(max_length=1024)]
 
-# Each option with the values, beside null, that ask for nothing. The first table would change an answer's shape.
+# Options that would change an answer's shape, each with the values, beside null, that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "n": (1,),
     "best_of": (1,),
@@ -26,7 +26,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "kv_transfer_params": ({},),
     "modalities": (["text"],),
 }
-# These would change only its text, which is of no account where the text is filler.
+# Options that would change only an answer's text. They are ignored where the text is filler.
 _UNSUPPORTED_WITH_A_MODEL: dict[str, tuple[object, ...]] = {
     "presence_penalty": (0,),
     "frequency_penalty": (0,),
@@ -43,7 +43,8 @@ _UNSUPPORTED_WITH_A_MODEL: dict[str, tuple[object, ...]] = {
     "guided_regex": (),
     "guided_choice": (),
     "guided_grammar": (),
-    "tool_choice": ("none", "auto"),
+    "tool_choice": ("none", "auto", {"type": "none"}, {"type": "auto"}),
+    "text": ({}, {"format": {"type": "text"}}),
     "function_call": ("none",),
     "functions": ([],),
 }
@@ -57,25 +58,31 @@ class StreamOptions(msgspec.Struct):
 class Options(msgspec.Struct):
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
+    max_output_tokens: _Count | None = None
     temperature: Annotated[float, Meta(ge=0, le=1e6)] | None = None
     top_p: Annotated[float, Meta(gt=0, le=1)] | None = None
     top_k: Annotated[int, Meta(ge=-1)] | None = None
     seed: int | None = None
     stop: _ShortText | Annotated[list[_ShortText], Meta(max_length=64)] | None = None
+    stop_sequences: Annotated[list[_ShortText], Meta(max_length=64)] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
     cache_salt: _ShortText | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
+    request_id: _ShortText | None = None
+    previous_response_id: _ShortText | None = None
+    store: bool | None = None
+    background: bool | None = None
 
     @property
     def output_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
+        return self.max_completion_tokens or self.max_tokens or self.max_output_tokens
 
     @property
     def stop_strings(self) -> list[str]:
-        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ()))
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or self.stop_sequences or ()))
 
     @property
     def sampling(self) -> Sampling:

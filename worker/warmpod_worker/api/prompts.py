@@ -19,6 +19,7 @@ from warmpod_worker.worker import Worker
 
 _COMPLETION_TOKENS = 16  # OpenAI's default.
 _DECODER_CONTEXT = 4
+_PROMPT_FIELDS = {Api.COMPLETIONS: "prompt", Api.RESPONSES: "input"}
 _LARGEST_INLINE_BODY = 32 * 1024
 
 
@@ -42,14 +43,16 @@ class Prompts:
 
     async def tokenize(self, request: InferenceRequest) -> tuple[ModelTokenizer, list[TokenIds]]:
         self._worker.adapter_for(request.model)
-        has_text = request.api is Api.CHAT or any(isinstance(prompt, str) for prompt in request.prompts)
+        has_text = request.api is not Api.COMPLETIONS or any(isinstance(prompt, str) for prompt in request.prompts)
         tokenizer = await self.tokenizer() if has_text or not self._settings.timed else self._bytes
 
         def encode() -> list[TokenIds]:
             limit = self._worker.backend.max_model_len
             return [tokenizer.tokenize(request, limit, index) for index in range(len(request.prompts) or 1)]
 
-        return tokenizer, encode() if len(request.body) <= _LARGEST_INLINE_BODY else await asyncio.to_thread(encode)
+        # A Responses body can be short and yet continue a long stored conversation.
+        is_short = len(request.body) <= _LARGEST_INLINE_BODY and request.api is not Api.RESPONSES
+        return tokenizer, encode() if is_short else await asyncio.to_thread(encode)
 
     def sequence(
         self, request: InferenceRequest, options: Options, tokenizer: ModelTokenizer, tokens: TokenIds
@@ -59,10 +62,10 @@ class Prompts:
         if self._settings.timed:
             # With no limit, a chat ends after one sentence of filler.
             script = tokenizer.encode(FILLER)
-            ends = frozenset(script[-1:] if request.api is Api.CHAT and options.output_limit is None else ())
+            ends = frozenset(script[-1:] if request.api is not Api.COMPLETIONS and options.output_limit is None else ())
         elif (highest := max(tokens)) >= self._worker.backend.vocab_size:
             raise ApiError(400, f"The token id {highest} is not in the model's vocabulary.", param="prompt")
-        elif request.api is not Api.CHAT:
+        elif request.api is Api.COMPLETIONS:
             context = tokens[-_DECODER_CONTEXT:]
         sequence = Sequence(
             tokens,
@@ -77,7 +80,7 @@ class Prompts:
         return sequence, TextStream(decode, context, options.stop_strings)
 
     def _output_limit(self, request: InferenceRequest, options: Options, tokens: TokenIds) -> int:
-        field, limit = "messages" if request.api is Api.CHAT else "prompt", self._worker.backend.max_model_len
+        field, limit = _PROMPT_FIELDS.get(request.api, "messages"), self._worker.backend.max_model_len
         if not tokens:
             raise ApiError(400, "The prompt is empty.", param=field)
         room, wanted = limit - len(tokens), options.output_limit
@@ -87,5 +90,7 @@ class Prompts:
                 f"The prompt has {len(tokens)}, and the output needs room for {wanted or 1}."
             )
             raise ApiError(400, message, code="context_length_exceeded", param=field if room < 1 else "max_tokens")
-        is_unlimited = request.api is Api.CHAT or ("max_tokens" in request.fields and not self._settings.timed)
+        is_unlimited = request.api is not Api.COMPLETIONS or (
+            "max_tokens" in request.fields and not self._settings.timed
+        )
         return wanted or (room if is_unlimited else min(room, _COMPLETION_TOKENS))

@@ -17,9 +17,12 @@ from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response, openai_errors
 from warmpod_proto.runtime.security import BearerTokens
 from warmpod_worker.api.adapter_routes import AdapterRoutes
-from warmpod_worker.api.answers import Answer
+from warmpod_worker.api.completions import CompletionAnswer
+from warmpod_worker.api.messages import MessagesAnswer, anthropic_errors
 from warmpod_worker.api.options import StreamOptions, read_options
 from warmpod_worker.api.prompts import Prompts
+from warmpod_worker.api.response_routes import ResponseRoutes
+from warmpod_worker.api.streaming import stream
 from warmpod_worker.settings import WorkerSettings
 from warmpod_worker.worker import Worker
 
@@ -32,6 +35,7 @@ class Routes:
         self._settings = settings
         self._worker = worker
         self._prompts = Prompts(settings, worker, tokenizer)
+        self._responses = ResponseRoutes(worker, self._prompts, settings.prompt_tokens_details)
         self._keys = BearerTokens.from_file(settings.api_key_file, "--api-key-file")
         # Routers load the tokenizer that `root` names, from a working directory of their own.
         folder = Path(settings.model).expanduser()
@@ -39,11 +43,15 @@ class Routes:
         self._started = int(time.time())
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[openai_errors, self._authenticate], client_max_size=_LARGEST_BODY)
+        app = web.Application(
+            middlewares=[openai_errors, anthropic_errors, self._authenticate], client_max_size=_LARGEST_BODY
+        )
         adapters = AdapterRoutes(self._settings, self._worker)
-        for api in (Api.CHAT, Api.COMPLETIONS):
+        self._responses.add_to(app)
+        for api in Api:
             app.router.add_post(api.value, self._generate)
             app.router.add_post(f"{api.value}/render", self._render)
+        app.router.add_post("/v1/messages/count_tokens", self._count_tokens)
         app.router.add_post("/tokenize", self._tokenize)
         app.router.add_post("/v1/load_lora_adapter", adapters.load)
         app.router.add_post("/v1/unload_lora_adapter", adapters.unload)
@@ -57,7 +65,8 @@ class Routes:
     @web.middleware
     async def _authenticate(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         guarded = request.path.startswith(("/v1/", "/reset_"))
-        if self._keys and guarded and not self._keys.match(request.headers.get("Authorization")):
+        offered = request.headers.get("Authorization") or f"Bearer {request.headers.get('x-api-key', '')}"
+        if self._keys and guarded and not self._keys.match(offered):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
         return await handler(request)
 
@@ -73,18 +82,29 @@ class Routes:
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         request = await self._parse(http)
         options = read_options(request.fields, filler=self._settings.timed)
+        if request.api is Api.RESPONSES:
+            return await self._responses.create(http, request, options)
         tokenizer, prompts = await self._prompts.tokenize(request)
         sequences = [self._prompts.sequence(request, options, tokenizer, tokens) for tokens in prompts]
         with contextlib.ExitStack() as running:
-            answer = Answer(
+            generations = [running.enter_context(self._worker.generating(*each)) for each in sequences]
+            if request.api is Api.MESSAGES:
+                block_size = self._worker.backend.cache.block_size
+                message = MessagesAnswer(request.model, generations[0], self._settings, block_size)
+                return await stream(http, message.events()) if options.stream else json_response(await message.whole())
+            answer = CompletionAnswer(
                 request.model,
-                [running.enter_context(self._worker.generating(*each)) for each in sequences],
+                generations,
                 chat=request.api is Api.CHAT,
                 report_cached=self._settings.prompt_tokens_details,
             )
             if options.stream:
-                return await answer.streamed(http, options.stream_options or StreamOptions())
-            return await answer.whole()
+                return await stream(http, answer.events(options.stream_options or StreamOptions()))
+            return json_response(await answer.whole())
+
+    async def _count_tokens(self, http: web.Request) -> web.Response:
+        _, (tokens,) = await self._prompts.tokenize(await self._parse(http))
+        return json_response({"input_tokens": len(tokens)})
 
     async def _render(self, http: web.Request) -> web.Response:
         request = await self._parse(http)
@@ -93,7 +113,7 @@ class Routes:
             {"model": request.model, "token_ids": tokens.tolist(), "features": None, "cache_salt": request.salt}
             for tokens in prompts
         ]
-        return json_response(rendered[0] if request.api is Api.CHAT else rendered)
+        return json_response(rendered if request.api is Api.COMPLETIONS else rendered[0])
 
     async def _tokenize(self, http: web.Request) -> web.Response:
         request = await self._parse(http)

@@ -1,21 +1,17 @@
-"""Answers in OpenAI's shapes, whole or streamed."""
+"""Answers to chats and completions, whole or streamed."""
 
 import time
 import uuid
+from collections.abc import AsyncGenerator
 from typing import Any
 
-import msgspec
-from aiohttp import web
-
 from warmpod_proto.runtime.errors import ApiError
-from warmpod_proto.runtime.http import json_response, stream_response
 from warmpod_worker.api.options import StreamOptions
+from warmpod_worker.api.streaming import data_event
 from warmpod_worker.generation import Generation
 
-_STREAM_HEADERS = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
 
-
-class Answer:
+class CompletionAnswer:
     """One choice for each generation."""
 
     def __init__(self, model: str, generations: list[Generation], *, chat: bool, report_cached: bool) -> None:
@@ -29,35 +25,30 @@ class Answer:
             "model": model,
         }
 
-    async def whole(self) -> web.Response:
+    async def whole(self) -> dict[str, Any]:
         choices = []
         for index, generation in enumerate(self._generations):
             text = await generation.text()
             content = {"message": {"role": "assistant", "content": text}} if self._chat else {"text": text}
             choices.append(_choice(index, content, generation.sequence.finish_reason))
-        return json_response({**self._head, "choices": choices, "usage": self._usage()})
+        return {**self._head, "choices": choices, "usage": self._usage()}
 
-    async def streamed(self, request: web.Request, options: StreamOptions) -> web.StreamResponse:
+    async def events(self, options: StreamOptions) -> AsyncGenerator[bytes, None]:
         if self._chat:
             self._head["object"] = "chat.completion.chunk"
-        response = stream_response(request, _STREAM_HEADERS)
         try:
-            await response.prepare(request)
-            try:
-                for index, generation in enumerate(self._generations):
-                    await self._stream_choice(response, index, generation, bool(options.continuous_usage_stats))
-                end = _event({**self._head, "choices": [], "usage": self._usage()}) if options.include_usage else b""
-            except ApiError as error:
-                end = _event(error.body())
-            await response.write_eof(end + b"data: [DONE]\n\n")
-        except ConnectionError:
-            pass  # The client left, and this write came before the handler's cancellation.
-        return response
+            for index, generation in enumerate(self._generations):
+                async for chunks in self._choice_events(index, generation, bool(options.continuous_usage_stats)):
+                    yield chunks
+            end = data_event({**self._head, "choices": [], "usage": self._usage()}) if options.include_usage else b""
+        except ApiError as error:
+            end = data_event(error.body())
+        yield end + b"data: [DONE]\n\n"
 
-    async def _stream_choice(self, response: web.StreamResponse, index: int, source: Generation, usage: bool) -> None:
+    async def _choice_events(self, index: int, source: Generation, usage: bool) -> AsyncGenerator[bytes, None]:
         def chunk(content: dict[str, Any], finish_reason: str | None = None) -> bytes:
             body = {**self._head, "choices": [_choice(index, content, finish_reason)]}
-            return _event(body | {"usage": self._usage()} if usage else body)
+            return data_event(body | {"usage": self._usage()} if usage else body)
 
         # Nothing is sent before the first token, since routers take the first byte for the end of the prefill.
         opening = self._chat
@@ -69,7 +60,7 @@ class Answer:
                     chunks.append(chunk({"delta": {"content": text}} if self._chat else {"text": text}, reason))
             opening = False
             if chunks:
-                await response.write(b"".join(chunks))
+                yield b"".join(chunks)
 
     def _usage(self) -> dict[str, Any]:
         sequences = [generation.sequence for generation in self._generations]
@@ -86,7 +77,3 @@ class Answer:
 
 def _choice(index: int, content: dict[str, Any], finish_reason: str | None) -> dict[str, Any]:
     return {"index": index, **content, "logprobs": None, "finish_reason": finish_reason}
-
-
-def _event(body: object) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
