@@ -12,6 +12,7 @@ from typing import Any
 import msgspec
 import yaml
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
+from lightkube.config.models import NameValue, UserExec
 from lightkube.generic_resource import create_namespaced_resource
 
 from warmpod_indexer.discovery.pod_objects import PodObject, ReadyPods
@@ -104,7 +105,7 @@ class PodWatch:
         elif status == 403:
             log.warning("Grant this account list and watch on pods in namespace %s: %s", self._client.namespace, error)
         else:
-            log.warning("Cannot watch pods, keeping the last known set: %s", str(error) or type(error).__name__)
+            log.warning("Cannot watch pods, keeping the last known set: %s", _text_of(error))
 
 
 async def listing_failure(settings: DiscoverySettings) -> tuple[int | None, str] | None:
@@ -115,7 +116,7 @@ async def listing_failure(settings: DiscoverySettings) -> tuple[int | None, str]
         async for _ in client.list(_PODS, labels=labels, chunk_size=_PAGE_SIZE):
             pass
     except Exception as error:
-        return _status_of(error), str(error) or type(error).__name__
+        return _status_of(error), _text_of(error)
     finally:
         await client.close()
     return None
@@ -127,6 +128,20 @@ def _status_of(error: Exception) -> int | None:
     return error.status.code if isinstance(error, ApiError) else getattr(response, "status_code", None)
 
 
+def _allow_v1_plugin(plugin: UserExec | None) -> None:
+    """lightkube refuses exec plugins of version v1, although their token has the same form as in v1beta1."""
+    if plugin and plugin.apiVersion == "client.authentication.k8s.io/v1":
+        request = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": {"interactive": False}}
+        plugin.env = [*(plugin.env or ()), NameValue("KUBERNETES_EXEC_INFO", msgspec.json.encode(request).decode())]
+        plugin.apiVersion += "beta1"
+
+
+def _text_of(error: Exception) -> str:
+    if isinstance(error, KeyError) and error.args == ("token",):
+        return "the kubeconfig's exec plugin gave no token, and its client certificates are not supported"
+    return str(error) or type(error).__name__
+
+
 def _client_for(settings: DiscoverySettings) -> AsyncClient:
     """Uses only credentials that were named or mounted, never whichever cluster ~/.kube/config points at."""
     path = settings.kubeconfig or os.environ.get("KUBECONFIG", "").split(os.pathsep)[0]
@@ -134,6 +149,8 @@ def _client_for(settings: DiscoverySettings) -> AsyncClient:
         raise UsageError("--selector needs --kubeconfig or $KUBECONFIG outside a Kubernetes pod")
     try:
         config = KubeConfig.from_file(path) if path else KubeConfig.from_service_account(SERVICE_ACCOUNT)
+        for user in config.users.values():
+            _allow_v1_plugin(user.exec)
         return AsyncClient(config, namespace=settings.namespace)
     except (ConfigError, OSError, yaml.YAMLError, LookupError, TypeError, ValueError, AttributeError) as error:
         cause = str(error)

@@ -43,6 +43,9 @@ class Checkpoints:
         self._failed_at = -math.inf
         self._saved: WeakKeyDictionary[Stream, tuple[object, float]] = WeakKeyDictionary()
 
+    async def check_server(self) -> None:
+        await redis_client.refuse_cluster_and_sentinel(self._redis)
+
     async def close(self) -> None:
         await self._redis.aclose()
 

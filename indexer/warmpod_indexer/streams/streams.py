@@ -71,6 +71,7 @@ class Streams:
                 self._ports.append(port)
             if self._checkpoints:
                 stack.push_async_callback(self._save_and_close, self._checkpoints)
+                await self._checkpoints.check_server()
             await stack.enter_async_context(self._tasks)
             self._tasks.start(self._keep_ticking())
             self._tasks.start(self._keep_tidying())

@@ -1,5 +1,7 @@
 """The connection to Redis or Valkey, which indexers and routers share. It is never on the request path."""
 
+import asyncio
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +15,8 @@ if TYPE_CHECKING:
     from redis.asyncio import Redis
 
 _TIMEOUT_SECONDS = 2.0
+_CHECK_SECONDS = 0.5
+_ONE_SERVER = "--redis takes one server. Redis Cluster and Sentinel are not supported: name a standalone primary"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +34,8 @@ class RedisSettings(Settings):
             if self.redis_password_file or self.redis_ca_file:
                 raise UsageError("--redis-password-file and --redis-ca-file need --redis")
             return
+        if re.match(r"[\w+-]*(cluster|sentinel)[\w+-]*://", self.redis, re.IGNORECASE):
+            raise UsageError(_ONE_SERVER)
         try:
             url = urlsplit(self.redis)
             valid = url.scheme == "unix" or (url.scheme in ("redis", "rediss") and url.hostname and url.port != 0)
@@ -85,3 +91,21 @@ def connect(settings: RedisSettings) -> "Redis":
     except (ValueError, TypeError) as error:
         raise UsageError(f"--redis has an option that cannot be used: {error}") from None
     return client
+
+
+async def refuse_cluster_and_sentinel(client: "Redis") -> None:
+    """Raises `UsageError` for a server that cannot hold every key. One that does not answer is not waited for."""
+    try:
+        async with asyncio.timeout(_CHECK_SECONDS):
+            info = await client.info("server")
+            mode = info.get("redis_mode") or info.get("server_mode")  # The second is Valkey's.
+            # A cluster with one shard holds every key, and so works.
+            if mode == "sentinel" or (mode == "cluster" and not await _has_one_shard(client)):
+                raise UsageError(f"{_ONE_SERVER}. This one is in {mode} mode")
+    except redis_errors():
+        return
+
+
+async def _has_one_shard(client: "Redis") -> bool:
+    info = await client.execute_command("CLUSTER INFO")  # type: ignore[no-untyped-call]
+    return (info["cluster_state"], str(info["cluster_size"])) == ("ok", "1")

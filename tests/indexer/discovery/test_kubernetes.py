@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import json
 import logging
 import shutil
 
 import pytest
+import yaml
 
 from tests.support.kubernetes import Cluster, Refused
 from warmpod_indexer.discovery import discover, kubernetes
@@ -281,3 +283,17 @@ def test_outside_a_pod_no_cluster_is_guessed(monkeypatch):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     with pytest.raises(UsageError, match="--selector needs --kubeconfig"):
         discover(DiscoverySettings(selector="app=vllm"), print)
+
+
+@pytest.mark.parametrize("version", ["v1", "v1beta1"])
+async def test_an_exec_plugin_gives_the_token(namespace, tmp_path, version):
+    namespace.add_pod("a", "10.0.0.1", VLLM)
+    api = f"client.authentication.k8s.io/{version}"
+    token = yaml.safe_load(namespace.cluster.kubeconfig.read_text())["users"][0]["user"]["token"]
+    answer = json.dumps({"apiVersion": api, "kind": "ExecCredential", "status": {"token": token}})
+    # A v1 plugin answers in the version that it is asked for.
+    asked = """echo "$KUBERNETES_EXEC_INFO" | grep -q 'k8s.io/v1"' && """ * (version == "v1")
+    plugin = {"apiVersion": api, "command": "sh", "args": ["-c", f"{asked}echo '{answer}'"], "interactiveMode": "Never"}
+    kubeconfig = namespace.cluster.write_kubeconfig(tmp_path / "kubeconfig", {"exec": plugin})
+    async with watch(namespace, kubeconfig=kubeconfig) as watcher:
+        await watcher.sees("10.0.0.1:8000")
