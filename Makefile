@@ -33,6 +33,7 @@ test: system-programs dev $(TEST_NEEDS)
 
 docs: install
 	$(BIN)/python -m tests.cli.configuration_page
+	$(BIN)/python -m tests.charts.defaults
 
 clean:
 	rm -rf $(VENV) .venv-* .tools build dist

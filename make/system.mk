@@ -1,5 +1,5 @@
 # Programs that the tests run, as PROGRAM:DEBIAN_PACKAGE.
-SYSTEM_PROGRAMS := g++:g++ cmake:cmake git:git redis-server:redis-server chromium:chromium
+SYSTEM_PROGRAMS := g++:g++ cmake:cmake git:git openssl:openssl redis-server:redis-server chromium:chromium
 MISSING_PACKAGES = $(shell for p in $(SYSTEM_PROGRAMS); do command -v $${p%:*} > /dev/null || echo $${p##*:}; done)
 AS_ROOT = $(if $(filter 0,$(shell id -u)),,sudo)
 

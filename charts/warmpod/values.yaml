@@ -5,8 +5,14 @@ image:
   tag: ""
   pullPolicy: IfNotPresent
 imagePullSecrets: []
+# For a parent chart's `condition: warmpod.enabled`. This chart does not read it.
+enabled: true
+# Replaces "warmpod" in object names and in the label app.kubernetes.io/name. Set it at install: selectors cannot change.
+nameOverride: ""
 # Replaces the prefix of every object's name.
 fullnameOverride: ""
+# Labels for every object and pod.
+commonLabels: {}
 # Listen on IPv6. Set it where a pod's first address is IPv6.
 ipv6: false
 
@@ -38,11 +44,11 @@ router:
   replicas: 2
   # Options for routers only, such as `policy: least-load`.
   config: {}
-  # Seconds that requests in progress get to finish when a router stops.
+  # Seconds that requests in progress get to finish when a router or a vLLM pod stops.
   drainSeconds: 120
-  # A router runs on one core.
+  # A router runs on one core. At the default limits, requests take it to 1Gi at most. An embedded index is extra.
   resources:
-    requests: {cpu: 500m, memory: 512Mi}
+    requests: {cpu: 500m, memory: 1Gi}
   autoscaling:
     enabled: false
     minReplicas: 2
@@ -53,6 +59,11 @@ router:
   service:
     type: ClusterIP
     port: 8080
+    # For NodePort and LoadBalancer. 0 lets Kubernetes choose.
+    nodePort: 0
+    externalTrafficPolicy: ""
+    loadBalancerClass: ""
+    loadBalancerSourceRanges: []
     annotations: {}
   disruptionBudget:
     enabled: true
@@ -178,6 +189,10 @@ serving:
   image: ""
   # More arguments for the engine.
   args: []
+  # Whether vLLM gets --shutdown-timeout=<router.drainSeconds>. Without it, a pod that stops aborts its requests.
+  # vLLM before 0.18 refuses the flag, so auto sets it only for a vllm-openai image whose tag shows a later one.
+  # auto, always or never.
+  shutdownTimeout: auto
   gpus: 1
   gpuResource: nvidia.com/gpu
   resources:

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Applies both patches to a running Deployment in one step, so that its pods are replaced once.
+# Applies the patches to a running Deployment in one step, so that its pods are replaced once.
 set -euo pipefail
 
 fail() { echo "$1" >&2; exit 2; }
@@ -21,4 +21,16 @@ object=$(kubectl "$@" get deployment "$deployment" --output yaml)
 locally() { kubectl patch --local --filename - --output yaml "$@" <<< "$object"; }
 object=$(locally --type json --patch-file "$here/engine-flags.yaml")
 object=$(locally --patch "$sidecar")
+
+engine_image=$(kubectl "$@" get deployment "$deployment" --output "jsonpath={$first.image}")
+grace=$(kubectl "$@" get deployment "$deployment" --output 'jsonpath={.spec.template.spec.terminationGracePeriodSeconds}')
+since_0_18='vllm-openai[a-z-]*($|:(latest|nightly)$|:v?(0[.](1[89]|[2-9][0-9])|[1-9][0-9]*[.][0-9]+)[.])'
+if [[ "$command $args" != *--shutdown[-_]timeout* ]]; then
+  if [[ $engine_image =~ $since_0_18 ]]; then
+    object=$(locally --type json --patch "$(sed "s/value: 150/value: $((grace > 150 ? grace : 150))/" "$here/shutdown-timeout.yaml")")
+  else
+    echo "A pod that stops will abort its requests. If $engine_image has vLLM 0.18 or later, also run:" >&2
+    echo "  kubectl $* patch deployment $deployment --type json --patch-file $here/shutdown-timeout.yaml" >&2
+  fi
+fi
 kubectl "$@" replace --filename - <<< "$object"

@@ -6,3 +6,6 @@ patches:
     target: {kind: Deployment, labelSelector: warmpod/sidecar=true}
   - path: sidecar.yaml
     target: {kind: Deployment, labelSelector: warmpod/sidecar=true}
+  # Remove this one for vLLM before 0.18, or if the Deployment sets its own --shutdown-timeout.
+  - path: shutdown-timeout.yaml
+    target: {kind: Deployment, labelSelector: warmpod/sidecar=true}

@@ -1,5 +1,5 @@
 # For pods that llm-d set up to connect to one indexer, with the topic kv@<pod IP>@<model>.
-# Point their events at the Service <name>-events. Pods that bind their events need only the selector.
+# Point their events at the Service <name>-events. For pods that bind their events, see llm-d-guide.yaml.
 pods:
   selector:
     matchLabels:

@@ -265,6 +265,15 @@ def test_the_patch_refuses_an_engine_that_would_not_get_its_flags(release, engin
     assert release.namespace.get(DEPLOYMENTS, "chat")["metadata"]["generation"] == 1
 
 
+def test_the_patch_gives_no_shutdown_timeout_to_a_vllm_that_lacks_it(release):
+    deployment = yaml.safe_load((HERE / "vllm.yaml").read_text())
+    deployment["spec"]["template"]["spec"]["containers"][0]["image"] += ":v0.17.1"
+    release.namespace.create(DEPLOYMENTS, deployment)
+    assert "will abort its requests" in add_sidecar(release.namespace).stderr
+    args = str(release.namespace.get(DEPLOYMENTS, "chat")["spec"]["template"]["spec"]["containers"][0]["args"])
+    assert ("--kv-events-config" in args, "--shutdown-timeout" in args) == (True, False)
+
+
 def test_the_patch_adds_the_sidecar_to_a_running_deployment(release, tmp_path):
     release.namespace.run("kubectl", "apply", "--filename", HERE / "vllm.yaml")
     assert add_sidecar(release.namespace).returncode == 0
@@ -272,6 +281,8 @@ def test_the_patch_adds_the_sidecar_to_a_running_deployment(release, tmp_path):
     template = release.namespace.get(DEPLOYMENTS, "chat")["spec"]["template"]
     assert {each["name"] for each in template["spec"]["initContainers"]} == {"fetch-model", "warmpod-sidecar"}
     assert template["metadata"]["annotations"]["team"] == "search"
+    assert "--shutdown-timeout=120" in template["spec"]["containers"][0]["args"]
+    assert template["spec"]["terminationGracePeriodSeconds"] == 150
 
     with Kubelet(release.namespace, tmp_path) as kubelet:
         (pod,), prompt = ids(wait_until(lambda: kubelet.ready("true", "warmpod/serving"), "the new pod")), new_prompt()

@@ -181,6 +181,7 @@ def test_long_release_names_stay_apart_and_within_a_services_limit():
         ("selector=app", "selector"),
         ("pods.selector.app=vllm", "app"),
         ("pods.port=70000", "port"),
+        ("router.service.nodePort=30080", "need router.service.type=NodePort"),
     ],
 )
 def test_values_that_cannot_work_are_refused_with_the_cause(settings, message):

@@ -11,6 +11,7 @@ parser.add_argument("model")
 parser.add_argument("--host", required=True)
 parser.add_argument("--port", default="8000")
 parser.add_argument("--enable-prompt-tokens-details", action="store_true")
+parser.add_argument("--shutdown-timeout", type=int)
 parser.add_argument("--kv-events-config", type=json.loads, default={})
 given = parser.parse_args()
 

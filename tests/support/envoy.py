@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @contextmanager
-def envoy(picker, response_bodies=True, prefix=""):
+def envoy(picker, response_bodies=True, prefix="", tls=False):
     """Yields the process and its URL, once a request gets through it. A `prefix` is routed by, and stripped."""
     program = shutil.which("envoy", path=ROOT / ".tools/bin") or shutil.which("envoy")
     assert program, "Envoy is missing: run `make envoy`"
@@ -25,6 +25,10 @@ def envoy(picker, response_bodies=True, prefix=""):
     if prefix:
         changes["{prefix: /}"] = f"{{prefix: {prefix}/}}"
         changes["{cluster: chosen-pod,"] = "{cluster: chosen-pod, prefix_rewrite: /,"
+    if tls:  # As gateways do it: the picker's certificate is not checked.
+        context = "{'@type': type.googleapis.com/envoy.extensions.transport_sockets.tls.v3.UpstreamTlsContext}"
+        socket = f"transport_socket: {{name: envoy.transport_sockets.tls, typed_config: {context}}}"
+        changes["type: STATIC"] = f"type: STATIC\n      {socket}"
     configuration = (ROOT / "examples/envoy.yaml").read_text()
     for old, new in changes.items():
         assert configuration.count(old) == 1, old

@@ -9,6 +9,8 @@ import urllib.error
 import urllib.request
 from pathlib import Path
 
+from warmpod_proto.runtime.security import read_secret
+
 ROUTER, ADMIN, SECRETS, PATIENCE_SECONDS = sys.argv[1], sys.argv[2], Path(sys.argv[3]), float(sys.argv[4])
 AUTHORITIES = SECRETS / "ca.crt"
 TLS = ssl.create_default_context(cafile=AUTHORITIES if AUTHORITIES.exists() else None)
@@ -17,7 +19,7 @@ TLS = ssl.create_default_context(cafile=AUTHORITIES if AUTHORITIES.exists() else
 def call(url, secret, body=None):
     request = urllib.request.Request(url, body and json.dumps(body).encode(), {"Content-Type": "application/json"})
     if (SECRETS / secret).exists():
-        token = (SECRETS / secret).read_text("utf-8-sig").strip().splitlines()[0].strip()
+        token = read_secret(SECRETS / secret, secret)
         request.add_header("Authorization", f"Bearer {token}")
     try:
         with urllib.request.urlopen(request, timeout=120, context=TLS) as response:

@@ -1,9 +1,14 @@
 {{/* Templates that take a list get the root context first, then a component's name. */}}
 
+{{- define "warmpod.appName" -}}
+{{ .Values.nameOverride | default "warmpod" }}
+{{- end -}}
+
 {{/* Short enough to leave room for the longest suffix, and a valid start of a Service's name. */}}
 {{- define "warmpod.name" -}}
-{{- $name := contains "warmpod" .Release.Name | ternary .Release.Name (printf "%s-warmpod" .Release.Name) -}}
-{{- $name = regexMatch "^[a-z]" $name | ternary $name (printf "warmpod-%s" .Release.Name) | replace "." "-" -}}
+{{- $app := include "warmpod.appName" . -}}
+{{- $name := contains $app .Release.Name | ternary .Release.Name (printf "%s-%s" .Release.Name $app) -}}
+{{- $name = regexMatch "^[a-z]" $name | ternary $name (printf "%s-%s" $app .Release.Name) | replace "." "-" -}}
 {{- $name = .Values.fullnameOverride | default $name -}}
 {{- if gt (len $name) 46 -}}
 {{- $name = printf "%s-%s" (trunc 39 $name) (sha256sum $name | trunc 6) -}}
@@ -17,16 +22,17 @@
 {{- end -}}
 
 {{- define "warmpod.selectorLabels" -}}
-app.kubernetes.io/name: warmpod
+app.kubernetes.io/name: {{ include "warmpod.appName" (first .) | quote }}
 app.kubernetes.io/instance: {{ (first .).Release.Name | quote }}
 app.kubernetes.io/component: {{ last . }}
 {{- end -}}
 
 {{- define "warmpod.labels" -}}
 {{- $root := first . -}}
-{{ include "warmpod.selectorLabels" . }}
-app.kubernetes.io/version: {{ $root.Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ $root.Release.Service }}
+{{- $labels := include "warmpod.selectorLabels" . | fromYaml -}}
+{{- $_ := set $labels "app.kubernetes.io/version" $root.Chart.AppVersion -}}
+{{- $_ := set $labels "app.kubernetes.io/managed-by" $root.Release.Service -}}
+{{ include "warmpod.textMap" (merge $labels $root.Values.commonLabels) }}
 {{- end -}}
 
 {{/* The name, namespace and labels of a component's object. */}}

@@ -5,7 +5,10 @@
 {{- /* Service links would set WARMPOD_* variables, which warmpod reads as options. */ -}}
 {{- $spec := dict "enableServiceLinks" false -}}
 {{- $_ := set $spec "securityContext" ($own.podSecurityContext | default $root.Values.podSecurityContext) -}}
-{{- with $root.Values.imagePullSecrets }}{{ $_ := set $spec "imagePullSecrets" . }}{{ end -}}
+{{- range $root.Values.imagePullSecrets -}}
+{{- $secret := kindIs "string" . | ternary (dict "name" .) . -}}
+{{- $_ := set $spec "imagePullSecrets" (append ($spec.imagePullSecrets | default list) $secret) -}}
+{{- end -}}
 {{- range $key, $value := pick $own "nodeSelector" "tolerations" "affinity" "priorityClassName" "runtimeClassName" -}}
 {{- if $value }}{{ $_ := set $spec $key $value }}{{ end -}}
 {{- end -}}
@@ -19,7 +22,7 @@
 {{- $own := index $root.Values (index . 1) -}}
 {{- $labels := include "warmpod.selectorLabels" (slice . 0 2) | fromYaml -}}
 labels:
-  {{- include "warmpod.textMap" (merge $labels (index . 2) $own.podLabels) | nindent 2 }}
+  {{- include "warmpod.textMap" (merge $labels (index . 2) $own.podLabels $root.Values.commonLabels) | nindent 2 }}
 annotations:
   {{- include "warmpod.textMap" (merge dict (index . 3) $own.podAnnotations) | nindent 2 }}
 {{- end -}}

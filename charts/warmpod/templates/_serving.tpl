@@ -33,6 +33,15 @@ vllm/vllm-openai:v0.33.0
 {{- end -}}
 {{- end -}}
 
+{{/* Not empty if vLLM is to get --shutdown-timeout, which it has since 0.18. */}}
+{{- define "warmpod.vllmDrains" -}}
+{{- $tag := regexFind "vllm-openai[a-z-]*:[^@/]+" (include "warmpod.engineImage" .) | splitList ":" | last -}}
+{{- $version := regexFind "^v?[0-9]+[.][0-9]+[.][0-9]+" $tag | default "0.0.0" -}}
+{{- $known := or (regexMatch "^(latest|nightly)$" $tag) (semverCompare ">=0.18.0" $version) -}}
+{{- $choice := .Values.serving.shutdownTimeout -}}
+{{- if or (eq $choice "always") (and (eq $choice "auto") $known) }}true{{ end -}}
+{{- end -}}
+
 {{- define "warmpod.vllmCommand" -}}
 {{- $serving := .Values.serving -}}
 {{- $connects := and (eq .Values.events.mode "central") (not $serving.sidecar.enabled) -}}
@@ -47,6 +56,10 @@ vllm/vllm-openai:v0.33.0
 - "--host={{ include "warmpod.anyHost" . | trimAll "[]" }}"
 - --port={{ .Values.pods.port }}
 - --enable-prompt-tokens-details
+{{- if include "warmpod.vllmDrains" . }}
+{{- /* A value in serving.args comes later, and wins. */}}
+- --shutdown-timeout={{ .Values.router.drainSeconds }}
+{{- end }}
 - {{ printf "--kv-events-config=%s" (toJson $events) | quote }}
 {{- if gt (int .Values.pods.ranks) 1 }}
 - --data-parallel-size={{ .Values.pods.ranks }}

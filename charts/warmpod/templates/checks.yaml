@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- /* Refuses values that are each valid and do not go together. Renders nothing. */ -}}
 {{- $elsewhere := ne (include "warmpod.podsNamespace" .) .Release.Namespace -}}
 {{- with .Values -}}
@@ -26,6 +27,13 @@
 
 {{- if gt (int .router.autoscaling.minReplicas) (int .router.autoscaling.maxReplicas) -}}
 {{- fail "router.autoscaling.minReplicas is above maxReplicas" -}}
+{{- end -}}
+{{- with .router.service -}}
+{{- if and (or .nodePort .externalTrafficPolicy) (eq .type "ClusterIP") -}}
+{{- fail "router.service.nodePort and externalTrafficPolicy need router.service.type=NodePort or LoadBalancer" -}}
+{{- else if and (or .loadBalancerClass .loadBalancerSourceRanges) (ne .type "LoadBalancer") -}}
+{{- fail "router.service.loadBalancerClass and loadBalancerSourceRanges need router.service.type=LoadBalancer" -}}
+{{- end -}}
 {{- end -}}
 {{- if and (not .serviceAccount.create) (not .serviceAccount.name) -}}
 {{- fail "serviceAccount.create=false needs serviceAccount.name" -}}

@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- range $component := include "warmpod.servers" . | splitList " " }}
 ---
 apiVersion: v1

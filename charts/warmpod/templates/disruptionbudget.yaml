@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- range $component := list "router" "indexer" "serving" }}
 {{- $own := index $.Values $component }}
 {{- if and (or (eq $component "router") $own.enabled) $own.disruptionBudget.enabled }}

@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- if .Values.picker.inferencePool.enabled }}
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool

@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- $metadata := include "warmpod.metadata" (list . "monitoring") | fromYaml -}}
 {{- $secrets := .Values.secrets -}}
 {{- define "warmpod.withLabels" -}}

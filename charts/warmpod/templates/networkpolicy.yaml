@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- define "warmpod.serversPeer" -}}
 namespaceSelector:
   matchLabels:

@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- $labels := include "warmpod.labels" (list . "discovery") -}}
 {{- if .Values.serviceAccount.create }}
 apiVersion: v1

@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- $router := include "warmpod.selectorLabels" (list . "router") -}}
 {{- $indexer := include "warmpod.selectorLabels" (list . "indexer") -}}
 apiVersion: v1
@@ -10,10 +11,20 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.router.service.type }}
+  {{- range $key, $value := pick .Values.router.service "externalTrafficPolicy" "loadBalancerClass" "loadBalancerSourceRanges" }}
+  {{- if $value }}
+  {{ $key }}: {{ toJson $value }}
+  {{- end }}
+  {{- end }}
   selector:
     {{- nindent 4 $router }}
   ports:
-    - {name: http, port: {{ .Values.router.service.port }}, targetPort: http}
+    - name: http
+      port: {{ .Values.router.service.port }}
+      targetPort: http
+      {{- with .Values.router.service.nodePort }}
+      nodePort: {{ . }}
+      {{- end }}
 ---
 {{- /* Apart from the inference port, so that a LoadBalancer never exposes it. */}}
 apiVersion: v1

@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- if .Values.serving.enabled }}
 {{- $this := list . "serving" }}
 {{- $own := .Values.serving }}

@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 {{- if .Values.valkey.enabled }}
 {{- $this := list . "valkey" }}
 apiVersion: apps/v1
@@ -29,8 +30,9 @@ spec:
               exec valkey-server --bind {{ include "warmpod.anyHost" . | trimAll "[]" }} --protected-mode no --save ''
               --maxmemory {{ .Values.valkey.maxMemory }} --maxmemory-policy volatile-ttl
               {{- if .Values.secrets.redisPassword.name }}
-              {{- /* The first line, as warmpod reads it. Kubernetes turns $$ into $. */}}
-              --requirepass "$$(head -n 1 /secrets/redisPassword)"
+              {{- /* The password as warmpod reads it: without comments, unless it is all there is. Kubernetes turns $$ into $. */}}
+              --requirepass "$$(sed -E 's/(^|[[:space:]])#.*//; s/^[[:space:]]+//; s/[[:space:]]+$$//' /secrets/redisPassword
+              | grep -m 1 . || tr -d '[:space:]' < /secrets/redisPassword)"
               {{- end }}
           ports:
             - {name: valkey, containerPort: 6379}

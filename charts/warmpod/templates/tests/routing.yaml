@@ -1,3 +1,4 @@
+{{- include "warmpod.restoreDefaults" . -}}
 apiVersion: v1
 kind: Pod
 metadata:
