@@ -18,7 +18,7 @@ class IntakeSettings(Settings):
     curve_key_file: Annotated[
         Path | None, "File with a secret that sidecars and indexers share. Encrypts their events with ZMQ CURVE."
     ] = None
-    max_event_bytes: Annotated[int, "The largest ZMQ message. A larger one ends its connection.", "positive"] = 64 << 20
+    max_event_bytes: Annotated[int, "The largest ZMQ frame. A larger one ends its connection.", "positive"] = 64 << 20
     checkpoint_interval: Annotated[float, "Seconds between checkpoints of a publisher's blocks.", "positive"] = 10.0
 
 

@@ -133,7 +133,7 @@ class Subscription:
         self.follow_up()
 
     def on_disconnect(self, connection: int) -> None:
-        log.warning("Lost the events of %s: it stopped, or sent a message above --max-event-bytes", self.stream)
+        log.warning("Lost the events of %s: it stopped, or sent a frame above --max-event-bytes", self.stream)
         self.connection = None
         self.stream.disconnected(time.monotonic())
         self._set_connected(False)
