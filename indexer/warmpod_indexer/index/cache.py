@@ -17,6 +17,7 @@ from warmpod_indexer.keys import block_keys, every, prompt_labels
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodState
+from warmpod_proto.kv.framing import Payload
 from warmpod_proto.runtime.logs import ThrottledLog
 
 _log = ThrottledLog(__name__)
@@ -94,7 +95,7 @@ class PodCache:
             self.complete = False
         self.tables.mark_changed()
 
-    def apply(self, payload: bytes, find_prefix: FindPrefix | None = None) -> Applied:
+    def apply(self, payload: Payload, find_prefix: FindPrefix | None = None) -> Applied:
         """Applies one batch, whatever its bytes are. An event that cannot be used costs only itself."""
         timestamp, events = decode_batch(payload)
         applied = Applied(timestamp)
@@ -116,7 +117,7 @@ class PodCache:
         self._adoptions.unplaced.clear()
         return applied
 
-    def apply_in_slices(self, payload: bytes, find_prefix: FindPrefix | None = None) -> Iterator[Applied]:
+    def apply_in_slices(self, payload: Payload, find_prefix: FindPrefix | None = None) -> Iterator[Applied]:
         """Like `apply`, with a short part of the work in each step."""
         for part in slices(payload):
             applied = self.apply(part, find_prefix) if isinstance(part, bytes) else Applied(None)

@@ -11,6 +11,7 @@ from warmpod_indexer import kernel
 from warmpod_indexer.index.faults import Fault
 from warmpod_indexer.index.slices import SLICE_BYTES
 from warmpod_indexer.keys import Label, media_label, salt_label
+from warmpod_proto.kv.framing import Payload
 
 GPU = "gpu"
 SGLANG_MEDIA = frozenset({"cpu_pinned", "disk", "external"})
@@ -143,7 +144,7 @@ _decode_timestamp = msgspec.msgpack.Decoder(float).decode
 _UNREADABLE = (ValueError, OverflowError, RecursionError, TypeError)
 
 
-def decode_batch(payload: bytes) -> tuple[float | None, list[Event]]:
+def decode_batch(payload: Payload) -> tuple[float | None, list[Event]]:
     """The batch's timestamp and events. What cannot be read becomes a `Fault` in its place."""
     try:
         raw_timestamp, parts = kernel.split_batch(payload)
@@ -161,10 +162,10 @@ def decode_batch(payload: bytes) -> tuple[float | None, list[Event]]:
     return timestamp if math.isfinite(timestamp) else None, events
 
 
-def batch_timestamp(payload: bytes) -> float | None:
+def batch_timestamp(payload: Payload) -> float | None:
     """The engine's clock when it made the batch, without applying it."""
     try:
-        if b"\x91" < payload[:1] <= b"\x9f" and payload[1:2] == b"\xcb":
+        if b"\x91" < bytes(payload[:1]) <= b"\x9f" and payload[1:2] == b"\xcb":
             payload = b"\x91" + payload[1:10]  # A short array and a 64-bit float, as engines write them.
         elif len(payload) > SLICE_BYTES:
             return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import msgpack
 
 from warmpod_indexer.index.faults import Fault
+from warmpod_proto.kv.framing import Payload
 
 SLICE_BYTES = 256 << 10
 SLICE_EVENTS = 2048
@@ -15,7 +16,7 @@ _HEAD_BYTES = 32
 _UNREADABLE = (ValueError, msgpack.UnpackException)
 
 
-def is_one_slice(batch: bytes) -> bool:
+def is_one_slice(batch: Payload) -> bool:
     if len(batch) <= SLICE_EVENTS:
         return True
     try:
@@ -24,10 +25,10 @@ def is_one_slice(batch: bytes) -> bool:
         return False
 
 
-def slices(batch: bytes) -> Iterator[bytes | Fault | None]:
+def slices(batch: Payload) -> Iterator[bytes | Fault | None]:
     """Batches that hold the events in order, and a `Fault` for what is left out. None is only a chance to pause."""
     if is_one_slice(batch):
-        yield batch
+        yield bytes(batch)
         return
     try:
         remaining, start = _read_head(batch)
@@ -59,7 +60,7 @@ def slices(batch: bytes) -> Iterator[bytes | Fault | None]:
         yield Fault.UNDECODABLE_BATCH
 
 
-def _read_head(batch: bytes) -> tuple[int, int]:
+def _read_head(batch: Payload) -> tuple[int, int]:
     """The number of events, and the offset of the first."""
     unpacker = msgpack.Unpacker(read_size=_HEAD_BYTES)
     unpacker.feed(batch[:_HEAD_BYTES])
@@ -68,6 +69,6 @@ def _read_head(batch: bytes) -> tuple[int, int]:
     return unpacker.read_array_header(), unpacker.tell()
 
 
-def _batch_of(events: bytes, count: int) -> bytes:
+def _batch_of(events: Payload, count: int) -> bytes:
     packer = msgpack.Packer(buf_size=_HEAD_BYTES)
     return b"".join((packer.pack_array_header(2), packer.pack(0.0), packer.pack_array_header(count), events))

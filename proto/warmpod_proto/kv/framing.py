@@ -8,6 +8,10 @@ _SEQ_BYTES = 8
 _END_OF_REPLAY = b"\xff" * _SEQ_BYTES
 
 
+Payload = bytes | memoryview
+"""A large frame stays in ZMQ's buffer, since even one copy of it would stall the event loop."""
+
+
 class FramingError(ValueError):
     """The frames are not a KV event message."""
 
@@ -15,7 +19,7 @@ class FramingError(ValueError):
 class Message(NamedTuple):
     topic: bytes
     seq: int
-    payload: bytes
+    payload: Payload
 
 
 def make_topic(pod: str, model: str) -> bytes:
@@ -32,7 +36,7 @@ def parse_topic(topic: bytes) -> tuple[str, str] | None:
 
 
 def live_frames(message: Message) -> list[bytes]:
-    return [message.topic, message.seq.to_bytes(_SEQ_BYTES), message.payload]
+    return [message.topic, message.seq.to_bytes(_SEQ_BYTES), bytes(message.payload)]
 
 
 def parse_live(frames: Sequence[bytes]) -> Message:
@@ -61,16 +65,18 @@ def replay_end(identity: bytes) -> list[bytes]:
     return [identity, b"", b"", _END_OF_REPLAY, b""]
 
 
-def parse_replay(frames: Sequence[bytes]) -> Message | None:
+def parse_replay(frames: Sequence[Payload]) -> Message | None:
     """One reply as a DEALER sees it, or None at the end. Older engines send no topic frame."""
     if len(frames) not in (3, 4):
         raise FramingError(f"expected 3 or 4 frames in a replay, got {len(frames)}")
     if frames[-2] == _END_OF_REPLAY:
         return None
-    return Message(frames[1] if len(frames) == 4 else b"", _parse_seq(frames[-2]), frames[-1])
+    return Message(
+        bytes(frames[1][: _LONGEST_TOPIC + 1]) if len(frames) == 4 else b"", _parse_seq(frames[-2]), frames[-1]
+    )
 
 
-def _parse_seq(frame: bytes) -> int:
+def _parse_seq(frame: Payload) -> int:
     if len(frame) != _SEQ_BYTES:
         raise FramingError(f"a sequence number has {_SEQ_BYTES} bytes, not {len(frame)}")
     return int.from_bytes(frame)

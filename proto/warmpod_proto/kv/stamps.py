@@ -12,6 +12,8 @@ from typing import NamedTuple
 import msgspec
 import xxhash
 
+from warmpod_proto.kv.framing import Payload
+
 SNAPSHOT_START = 2**64 - 2
 """Asks a sidecar's replay socket for a snapshot. To an engine it is a start in the future."""
 
@@ -62,7 +64,7 @@ class _SnapshotBatch(msgspec.Struct, array_like=True):
     part: SnapshotPart
 
 
-def stamped(batch: bytes, stamp: Stamp) -> bytes | None:
+def stamped(batch: Payload, stamp: Stamp) -> bytes | None:
     """`batch` with `stamp` at its end, or None if it is no batch."""
     length = batch[0] - _ARRAY if batch else 0
     if not 2 <= length < 15:
@@ -72,7 +74,7 @@ def stamped(batch: bytes, stamp: Stamp) -> bytes | None:
     return b"".join((head, memoryview(batch)[1:], rank, _HEADER, _FIELDS.pack(*stamp)))
 
 
-def read_stamp(payload: bytes) -> Stamp | None:
+def read_stamp(payload: Payload) -> Stamp | None:
     if payload[_HEADER_AT] != _HEADER or payload[0] < _ARRAY + 4:
         return None
     return Stamp._make(_FIELDS.unpack_from(payload, -_FIELDS.size))
@@ -88,7 +90,7 @@ def snapshot_parts(snapshot: bytes, timestamp: float, rank: int, stamp: Stamp) -
         yield notice(timestamp, rank, stamp, (offset, len(snapshot), snapshot[offset : offset + _PART_BYTES]))
 
 
-def read_snapshot_part(payload: bytes) -> SnapshotPart | None:
+def read_snapshot_part(payload: Payload) -> SnapshotPart | None:
     if len(payload) > 2 * _PART_BYTES:
         return None
     try:

@@ -10,7 +10,7 @@ from warmpod_indexer.streams.sockets.event_socket import EventSocket
 from warmpod_indexer.streams.sockets.poller import Pause, Poller
 from warmpod_indexer.streams.sockets.subscription import Subscription
 from warmpod_indexer.streams.state.topics import IgnoreReason
-from warmpod_proto.kv.framing import Message
+from warmpod_proto.kv.framing import Message, Payload
 from warmpod_proto.runtime.addresses import Endpoint
 
 _THREE_ELEMENTS, _ZERO_OR_NIL = b"\x93", b"\x00\xc0"  # How most batches start and end, in msgpack.
@@ -78,7 +78,7 @@ class _Ranked(msgspec.Struct, array_like=True):
     rank: Annotated[int, msgspec.Meta(ge=0, lt=MAX_RANKS)]
 
 
-def _rank_in(batch: bytes) -> int:
+def _rank_in(batch: Payload) -> int:
     """The rank that a batch names. It tells ranks apart when they all connect to rank 0's port."""
     if batch[:1] != _THREE_ELEMENTS or batch[-1] in _ZERO_OR_NIL:
         return 0

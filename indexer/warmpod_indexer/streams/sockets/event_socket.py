@@ -9,7 +9,7 @@ from typing import Protocol
 import zmq
 from zmq.utils.monitor import parse_monitor_message
 
-from warmpod_indexer.streams.sockets.poller import Pause, Poller, SocketReader
+from warmpod_indexer.streams.sockets.poller import Pause, Poller, SocketReader, content
 from warmpod_indexer.streams.state.connections import Connections
 from warmpod_indexer.streams.state.topics import IgnoreReason
 from warmpod_proto.kv.framing import Message
@@ -122,7 +122,7 @@ class EventSocket:
             self._refuse(IgnoreReason.FRAMING)
             log.warning("Ignored a message on %s: %s", self._endpoint, IgnoreReason.FRAMING.value)
             return None
-        connection, message = topic.get(_SRCFD), Message(topic.bytes, int.from_bytes(seq.bytes), payload.bytes)
+        connection, message = topic.get(_SRCFD), Message(topic.bytes, int.from_bytes(seq.bytes), content(payload))
         if not self._connections.continues(connection, message):
             # The end of the descriptor's last connection must be seen before this message, not after it.
             with contextlib.suppress(zmq.Again):

@@ -9,16 +9,22 @@ from typing import Protocol
 import zmq
 
 from warmpod_indexer.streams.sockets.curve import Curve
+from warmpod_proto.kv.framing import Payload
 
-_TURN_SECONDS, _LONGEST_TURN_SECONDS = 0.004, 0.05
+_TURN_SECONDS, _LONGEST_TURN_SECONDS = 0.004, 0.03
 _SHARE = 0.5
 _REFILL_MS = 1
+_COPIED_BYTES = 1 << 20
 _QUEUED_PER_PEER = 64
 """Beyond this, TCP pushes back, and the engine's own queue fills and then drops."""
 
 
 Pause = Callable[[], bool]
 """While it is true, the socket that it was returned for is not read."""
+
+
+def content(frame: zmq.Frame) -> Payload:
+    return frame.bytes if len(frame) <= _COPIED_BYTES else frame.buffer
 
 
 class TurnTaker(Protocol):

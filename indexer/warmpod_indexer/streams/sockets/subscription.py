@@ -9,7 +9,7 @@ import zmq
 from warmpod_indexer.index import Index
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.streams.sockets.event_socket import EventSocket
-from warmpod_indexer.streams.sockets.poller import Pause, Poller, SocketReader
+from warmpod_indexer.streams.sockets.poller import Pause, Poller, SocketReader, content
 from warmpod_indexer.streams.state.diagnosis import Diagnosis
 from warmpod_indexer.streams.state.lag import LagMeter
 from warmpod_indexer.streams.state.mirror import Fetch
@@ -200,9 +200,9 @@ class Subscription:
         socket.send_multipart(framing.replay_request(start), zmq.NOBLOCK)
 
     def _read_reply(self, fetch: Fetch, socket: zmq.Socket[bytes]) -> Pause:
-        frames = [socket.recv(zmq.NOBLOCK)]
+        frames = [content(socket.recv(zmq.NOBLOCK, copy=False))]
         while socket.rcvmore and len(frames) <= _REPLY_FRAMES:  # One too many ends the fetch, and the rest is not read.
-            frames.append(socket.recv(zmq.NOBLOCK))
+            frames.append(content(socket.recv(zmq.NOBLOCK, copy=False)))
         fetch.progress += 1
         try:
             message = framing.parse_replay(frames)

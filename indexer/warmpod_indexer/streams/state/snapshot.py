@@ -8,7 +8,7 @@ import msgspec
 import xxhash
 
 from warmpod_indexer.index import batch_timestamp
-from warmpod_proto.kv.framing import Message
+from warmpod_proto.kv.framing import Message, Payload
 
 VERSION = 1
 _MAGIC = b"warmpod-snapshot"
@@ -34,7 +34,7 @@ class BatchId(NamedTuple):
         return self.seq == other.seq and self.digest == other.digest
 
 
-def timestamp_of(batch: bytes) -> float:
+def timestamp_of(batch: Payload) -> float:
     """NaN, which is neither older nor newer than any other, if the batch has none."""
     timestamp = batch_timestamp(batch)
     return math.nan if timestamp is None else timestamp
