@@ -57,6 +57,10 @@ class PodSpec:
                 raise ValueError(f"{key}= is dialled, so it needs a host, as in {key}={dialled}")
         return cls(address, scheme, **options)
 
+    def local_rank(self, rank: int) -> int:
+        """The rank whose events arrive on port + `rank`. An engine adds its own number, and a sidecar the local one."""
+        return rank - self.first_rank if rank >= self.first_rank else rank
+
     @property
     def id(self) -> str:
         return str(self.address)

@@ -389,6 +389,83 @@ async def test_sglang_s_own_report_and_flags(start, events):
     assert codes(await doctor(f"{url},events={port()}")) == [["wrong-port"]]
 
 
+async def sglang_front(start, events, url, edit_request=None, **info):
+    source = {"endpoint_host": "*", "endpoint_port_base": events.address.port, "block_size": 16}
+    answers = {"/server_info": {"kv_events": source, "version": "1.0.1", **info}}
+    answers["/metrics"] = "sglang:num_running_reqs 0\n"
+    return await start(front(url, answers=answers, edit=as_sglang, edit_request=edit_request))
+
+
+async def test_sglang_s_adapter_is_probed_by_the_name_that_selects_it(start, events):
+    def select_as_sglang(_, body):
+        body["model"] = body["model"].partition(":")[2] or "demo"
+
+    url = await start(worker(events=events, adapter=(AdapterOption("a"),)))
+    report = await doctor(await sglang_front(start, events, url, select_as_sglang), wait=3)
+    assert (report.pods[0].engine, report.pods[0].engine_version) == ("sglang", "1.0.1")
+    assert ["old-engine"] not in codes(report, "warning")
+
+
+async def test_no_probe_is_longer_than_sglang_takes(start, events):
+    lengths = []
+    url = await sglang_front(
+        start,
+        events,
+        await start(worker()),
+        lambda _, body: lengths.append(len(body.get("prompt", ""))),
+        max_req_input_len=994,
+    )
+    await start(worker(events=events))  # It takes the subscription and never sends, so the longest probe is tried.
+    await doctor(url, wait=BRIEFLY)
+    assert max(lengths) == 993
+
+
+async def test_a_hybrid_model_on_sglang_is_explained(start, events):
+    url = await sglang_front(start, events, await start(worker(events=events)), uses_mamba_radix_cache=True)
+    report = await doctor(url)
+    assert report.ok and ["hybrid-model"] in codes(report, "warning")
+    assert any("Mamba state" in finding.evidence for finding in report.pods[0].findings)
+
+
+def drop_salt(_, body):
+    body.pop("cache_salt", None)
+
+
+async def test_isolation_is_proved_by_a_probe(start, events):
+    url = await start(worker(events=events))
+    report = await doctor(url, salt_by_key=True)
+    assert report.ok and list(report.pods[0].salts.values()) == ["honoured"] * 4
+    report = await doctor(await start(front(url, edit_request=drop_salt)))
+    assert (set(report.pods[0].salts.values()), codes(report)) == ({"ignored"}, [["salt-ignored"]])
+
+
+async def test_llama_cpp_passes_without_events_and_gets_its_own_flags(start):
+    def as_llama_cpp(path, answer):
+        if path == "/v1/models":
+            answer["data"][0]["owned_by"] = "llamacpp"
+        elif "usage" in answer:
+            answer["timings"] = {"cache_n": answer["usage"].pop("prompt_tokens_details")["cached_tokens"]}
+
+    answers = {"/props": {"total_slots": 1, "build_info": "b9222"}, "/slots": [{"is_processing": False}]}
+    hidden = ("/metrics", "/tokenize", "/render")
+    url = await start(worker(block_size=1))
+    url = await start(front(url, answers=answers, hidden=hidden, edit=as_llama_cpp, edit_request=drop_salt))
+    report = await doctor(url)
+    assert report.ok and codes(report, "warning")[:2] == [["salt-ignored"], ["no-load"]]
+    assert [(probe.predicted_tokens, probe.cached_tokens) for probe in report.pods[0].probes] == [(33, 33)]
+    assert "--metrics" in fixes(report) and "--kv-events-config" not in fixes(report)
+    assert codes(await doctor(url, salt_by_key=True)) == [["salt-ignored"]]
+
+
+async def test_a_pod_whose_ranks_start_later_connects_to_a_later_port(start):
+    events = port(2)
+    metrics = 'vllm:num_requests_running{engine="1"} 0\n'
+    url = await start(worker(events_to=(events.for_rank(1),), topic="kv@127.0.0.1@demo"))
+    url = await start(front(url, hidden=NO_REPORT, answers={"/metrics": metrics}))
+    assert (await doctor(url, events=events, ranks=2)).ok
+    assert codes(report := await doctor(url, events=events)) == [["wrong-ranks"]] and "--ranks 2" in fixes(report)
+
+
 def run(*arguments):
     with warmpod("doctor", *arguments) as process:
         return process.wait(), process.output()

@@ -29,17 +29,21 @@ async def worker(**options):
 
 
 @asynccontextmanager
-async def front(*ranks, hidden=(), answers=None, edit=None, seen=None):
+async def front(*ranks, hidden=(), answers=None, edit=None, seen=None, edit_request=None):
     """One address before the workers at the URLs `ranks`, which the rank header chooses between.
 
     Paths that end in one of `hidden` get 404, and `answers` maps a path to its own JSON, text or response maker.
-    `edit(path, answer)` may change a worker's JSON. Each POST's path and body are appended to `seen`.
+    `edit(path, answer)` may change a worker's JSON, and `edit_request(path, body)` a POST's. Each POST's path and body
+    are appended to `seen`.
     """
 
     async def handle(request):
         body = await request.read()
         if seen is not None and request.method == "POST":
             seen.append((request.path, msgspec.json.decode(body)))
+        if edit_request and request.method == "POST":
+            edit_request(request.path, fields := msgspec.json.decode(body))
+            body = msgspec.json.encode(fields)
         if (answer := (answers or {}).get(request.path)) is not None:
             if callable(answer):
                 return answer()

@@ -34,9 +34,15 @@ def _show(console: Console, report: DoctorReport) -> None:
     for pod in report.pods:
         verdict = ("ok  ", "bold green") if pod.ok else ("FAIL", _STYLES["failure"])
         console.print(Text.assemble(verdict, " ", (pod.pod, "bold"), "  ", printable(pod.model or ""), _figures(pod)))
+        if pod.engine:
+            console.print(Text(f"  engine: {pod.engine} {printable(pod.engine_version or '')}".rstrip()))
         for tokens in dict.fromkeys(pod.apis.values()):
             routes = ", ".join(route for route in pod.apis if pod.apis[route] == tokens)
             console.print(Text(f"  {'' if tokens == 'not served' else 'tokens '}{tokens}: {routes}"))
+        for salt in dict.fromkeys(pod.salts.values()):
+            console.print(
+                Text(f"  salts {salt}: {', '.join(route for route in pod.salts if pod.salts[route] == salt)}")
+            )
         for finding in pod.findings:
             _show_finding(console, finding, "  ")
         if pod.findings:

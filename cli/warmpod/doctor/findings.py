@@ -30,6 +30,9 @@ class Code(StrEnum):
     NO_TOKENIZER = "no-tokenizer"
     NO_RENDER_ROUTE = "no-render-route"
     EVENTS_UNSEEN = "events-unseen"
+    SALT_IGNORED = "salt-ignored"
+    HYBRID_MODEL = "hybrid-model"
+    NO_LOAD = "no-load"
 
 
 class Cause(msgspec.Struct):
@@ -56,10 +59,14 @@ class ProbeReport(msgspec.Struct):
 class PodReport(msgspec.Struct):
     pod: str
     model: str | None = None
+    engine: str | None = None
+    engine_version: str | None = None
     ok: bool = True
     probes: list[ProbeReport] = []
     apis: dict[str, str] = {}
     """For each API's route, how its tokens will be: `exact`, `estimated`, `wrong` or `not served`."""
+    salts: dict[str, str] = {}
+    """For each route that it serves, what became of `cache_salt`: `honoured`, `ignored` or `unproven`."""
     findings: list[Finding] = []
 
     def add(self, *findings: Finding | None) -> None:

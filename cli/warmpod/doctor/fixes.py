@@ -1,39 +1,29 @@
 """The flags that mend each cause, in the words of the pod's own engine."""
 
-import json
-import shlex
 from dataclasses import dataclass
 
-from warmpod.doctor.facts import Engine, EngineFacts
 from warmpod.doctor.findings import Cause, Code
+from warmpod_indexer.engines.base import ANY_HOST, Engine, EventConfig
 from warmpod_indexer.pods import PodSpec
 from warmpod_proto.kv.framing import make_topic
-from warmpod_proto.runtime.addresses import Endpoint
+from warmpod_proto.runtime.addresses import Address, Endpoint
 
-ANY_HOST = ("*", "0.0.0.0", "::")
 _EVENTS_PORT = 5557
 # Leaves room for the event ports of more ranks.
 _REPLAY_OFFSET = 100
-_CACHING_ON = {
-    Engine.VLLM: "Start the engine with --enable-prefix-caching, not --no-enable-prefix-caching.",
-    Engine.SGLANG: "Start the engine without --disable-radix-cache.",
-    Engine.WORKER: "Start the worker without --no-prefix-caching.",
-}
-_DETAILS_ON = {
-    Engine.VLLM: "Start the engine with --enable-prompt-tokens-details.",
-    Engine.SGLANG: "Start the engine with --enable-cache-report.",
-    Engine.WORKER: "Start the worker without --no-prompt-tokens-details.",
-}
-_RECENT = {Engine.SGLANG: "SGLang 0.5.22"}
 
 
 @dataclass(frozen=True)
 class Fixes:
     pod: PodSpec
     model: str
-    facts: EngineFacts
+    engine: Engine
     central: Endpoint | None
     """Where the pod is to connect. None if it is to bind."""
+
+    @property
+    def reported(self) -> EventConfig:
+        return self.engine.events or EventConfig(None)
 
     def events_off(self) -> Cause:
         dial = "" if self.pod.events or self.central else f"Name it as --pod {self._dialled(_EVENTS_PORT)}. "
@@ -51,10 +41,10 @@ class Fixes:
 
     def bind_connect(self) -> Cause:
         wanted = "connect to the router, and not bind" if self.central else "bind, and not connect"
-        rule = "" if self.facts.engine is Engine.WORKER else " An endpoint with `*` binds, and any other connects."
-        if not self.central and self.facts.events:
-            wanted += f", unless the router gets --events {self.facts.events}"
-        return Cause(Code.BIND_CONNECT, f"It must {wanted}.{rule} Start it with {self._event_flags()}")
+        if not self.central and self.reported.endpoint:
+            wanted += f", unless the router gets --events {self.reported.endpoint}"
+        fix = f"It must {wanted}. {self.engine.advice.bind_rule} Start it with {self._event_flags()}"
+        return Cause(Code.BIND_CONNECT, fix)
 
     def wrong_port(self, bound: int | None = None) -> Cause:
         if bound is not None:
@@ -63,8 +53,6 @@ class Fixes:
         return Cause(Code.WRONG_PORT, f"Its endpoint and {ours} must agree. For that one, use {self._event_flags()}")
 
     def wrong_topic(self) -> Cause:
-        if self.facts.engine is Engine.WORKER:
-            return Cause(Code.WRONG_TOPIC, f"Start the worker with --topic {shlex.quote(self._topic)}")
         return Cause(Code.WRONG_TOPIC, f"Start it with {self._event_flags()}")
 
     def wrong_address(self, credited: str) -> Cause:
@@ -78,25 +66,28 @@ class Fixes:
         return Cause(Code.WRONG_KEY, "Give the sidecar and the router the same --curve-key-file, or neither one.")
 
     def caching_off(self) -> Cause:
-        return Cause(Code.PREFIX_CACHING_OFF, _CACHING_ON[self.facts.engine])
+        return Cause(Code.PREFIX_CACHING_OFF, self.engine.advice.caching_on)
 
     def no_cached_tokens(self) -> Cause:
-        return Cause(Code.NO_CACHED_TOKENS, _DETAILS_ON[self.facts.engine])
+        return Cause(Code.NO_CACHED_TOKENS, self.engine.advice.cached_tokens_on)
 
     def old_engine(self) -> Cause:
-        return Cause(Code.OLD_ENGINE, f"Upgrade to {_RECENT.get(self.facts.engine, 'vLLM 0.19')} or later.")
+        return Cause(Code.OLD_ENGINE, self.engine.advice.upgrade)
 
     def no_replay(self) -> Cause:
-        if bound := self.facts.replay:
+        if bound := self.reported.replay:
             give = f"replay=tcp://{self._on_pod(bound.address.port)}"
             return Cause(Code.NO_REPLAY, f"Add {give} to its --pod, or give --pod-replay-port {bound.address.port}.")
-        port = self._replay_port
-        flag = f'"replay_endpoint": "tcp://*:{port}" in --kv-events-config'
-        flag = f"--replay tcp://{self._on_pod(port)}" if self.facts.engine is Engine.WORKER else flag
-        return Cause(Code.NO_REPLAY, f"Start it with {flag}, and add replay=tcp://{self._on_pod(port)} to its --pod.")
+        replay = Endpoint(Address(self.pod.address.host, self._replay_port))
+        fix = f"Start it with {self.engine.replay_flags(replay)}, and add replay={replay} to its --pod."
+        return Cause(Code.NO_REPLAY, fix)
 
     def wrong_ranks(self, ranks: int) -> Cause:
-        flag = f"--ranks {ranks}" if self.central else f"ranks={ranks} in its --pod, or --pod-ranks {ranks}"
+        flag = (
+            f"--ranks {self.pod.first_rank + ranks}"
+            if self.central
+            else f"ranks={ranks} in its --pod, or --pod-ranks {ranks}"
+        )
         return Cause(Code.WRONG_RANKS, f"Give {flag}.")
 
     @property
@@ -110,7 +101,7 @@ class Fixes:
 
     @property
     def _replay_port(self) -> int:
-        endpoint = self.pod.replay or self.facts.replay
+        endpoint = self.pod.replay or self.reported.replay
         return endpoint.address.port if endpoint else self._events_port + _REPLAY_OFFSET
 
     @property
@@ -125,10 +116,5 @@ class Fixes:
         return f"{self.pod.url},events=tcp://{self._on_pod(port)}"
 
     def _event_flags(self) -> str:
-        central = self._central_from_pod
-        if self.facts.engine is Engine.WORKER:
-            return f"--events-to {central}" if self.central else f"--events tcp://{self._on_pod(self._events_port)}"
-        config: dict[str, object] = {"enable_kv_cache_events": True} if self.facts.engine is Engine.VLLM else {}
-        config |= {"publisher": "zmq", "endpoint": central if self.central else f"tcp://*:{self._events_port}"}
-        config |= {"replay_endpoint": f"tcp://*:{self._replay_port}"} | ({"topic": self._topic} if self.central else {})
-        return f"--kv-events-config {shlex.quote(json.dumps(config))}"
+        endpoint = self._central_from_pod if self.central else f"tcp://{self._on_pod(self._events_port)}"
+        return self.engine.event_flags(endpoint, not self.central, self._replay_port, self._topic)

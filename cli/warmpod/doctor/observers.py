@@ -8,12 +8,11 @@ from typing import NamedTuple, Protocol
 import zmq
 import zmq.asyncio
 
-from warmpod.doctor.facts import listens
+from warmpod.doctor.reported import listens
 from warmpod.doctor.wiring import DialResult
 from warmpod_indexer.client.asynchronous import AsyncClient
 from warmpod_indexer.index.index import Index
 from warmpod_indexer.prompt import Prompt
-from warmpod_indexer.scores import PodState
 from warmpod_indexer.streams.sockets import Curve
 from warmpod_proto.kv import framing
 from warmpod_proto.runtime.addresses import Endpoint
@@ -46,7 +45,7 @@ class IndexerObserver:
 
     async def hits(self, probe: Prompt, adapter: bool) -> list[ObservedHit]:
         scores = await self._client.score(probe.model, probe.tokens, cache_salt=probe.salt)
-        held = (score for score in scores.pods if score.cached_tokens and score.state is not PodState.ESTIMATED)
+        held = (score for score in scores.pods if score.cached_tokens and score.seq is not None)
         return [ObservedHit(score.rank, score.cached_tokens, pod=score.pod) for score in held]
 
 

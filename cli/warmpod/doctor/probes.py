@@ -21,6 +21,8 @@ _IDS = range(110, 250)
 _LARGEST_USUAL_BLOCK = 128
 # Hybrid models have blocks of many hundred tokens, and an engine may not say so. The last probe is long enough.
 _LAST_TRY_TOKENS = 2050
+# Engines keep a few positions of the context for themselves.
+_SPARE_TOKENS = 8
 _ANSWER_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 # A publisher drops what it sends before a subscription has reached it, so a first probe may go unheard.
@@ -37,17 +39,26 @@ class _CachedTokens(msgspec.Struct):
     cached_tokens: int | None = None
 
 
-class ProbeUsage(msgspec.Struct):
-    prompt_tokens: int | None = None
+class _ProbeUsage(msgspec.Struct):
     prompt_tokens_details: _CachedTokens | None = None
+    input_tokens_details: _CachedTokens | None = None
+    cache_read_input_tokens: int | None = None
 
-    @property
-    def cached_tokens(self) -> int | None:
-        return self.prompt_tokens_details.cached_tokens if self.prompt_tokens_details else None
+
+class _ProbeTimings(msgspec.Struct):
+    cache_n: int | None = None
 
 
 class _ProbeAnswer(msgspec.Struct):
-    usage: ProbeUsage | None = None
+    usage: _ProbeUsage | None = None
+    timings: _ProbeTimings | None = None
+
+    @property
+    def cached_tokens(self) -> int | None:
+        usage = self.usage or _ProbeUsage()
+        if details := usage.prompt_tokens_details or usage.input_tokens_details:
+            return details.cached_tokens
+        return self.timings.cache_n if self.timings else usage.cache_read_input_tokens
 
 
 class ProbeResult(NamedTuple):
@@ -63,7 +74,6 @@ class Prober:
     fleet: Fleet
     pod: Pod
     observer: EventObserver | None
-    block_size: int | None
     wait: float
 
     async def probe(self, model: str, rank: int | None, *, adapter: bool = False) -> ProbeResult:
@@ -76,42 +86,51 @@ class Prober:
             if self.observer is None or (seen := await self._watch(self.observer, sent, adapter, share * self.wait)):
                 break
         probe, hit, shows_salt = seen or (sent[-1], None, False)
-        return ProbeResult(probe, hit, shows_salt, (await self._send(probe, rank)).cached_tokens)
+        return ProbeResult(probe, hit, shows_salt, await self._send(probe, rank))
 
     async def heard_live(self, model: str, rank: int | None) -> bool:
         """Whether events arrive too soon to have come by replay. Call it right after a hit was observed."""
         assert self.observer is not None
         for _ in range(_LIVE_TRIES):
-            probe = self._new_prompt(model, last_try=self.block_size is None)
+            probe = self._new_prompt(model, last_try=self.pod.engine.block_size is None)
             await self._send(probe, rank)
             if await self._watch(self.observer, [probe], False, _LIVE_SECONDS):
                 return True
             await self._watch(self.observer, [probe], False, self.wait)  # The next try starts just after a replay.
         return False
 
-    async def ask(self, path: str, body: dict[str, Any], rank: int | None = None) -> ProbeUsage:
+    async def ask(self, path: str, body: dict[str, Any], rank: int | None = None) -> int | None:
+        """The cached tokens that the pod reports for a request. Raises `ProbeRefused`."""
+        body = body if "max_output_tokens" in body else body | {"max_tokens": 1}
         headers = None if rank is None else {"X-data-parallel-rank": str(rank)}
         try:
-            reply = await self.fleet.call(self.pod, "POST", path, body | {"max_tokens": 1}, _ANSWER_SECONDS, headers)
+            reply = await self.fleet.call(self.pod, "POST", path, body, _ANSWER_SECONDS, headers)
         except EngineError as error:
             raise ProbeRefused(f"{path}: {error}") from None
         try:
             if reply.status == 200:
-                return msgspec.json.decode(reply.body, type=_ProbeAnswer).usage or ProbeUsage()
+                return msgspec.json.decode(reply.body, type=_ProbeAnswer).cached_tokens
         except (ValueError, RecursionError):
             pass
         raise ProbeRefused(f"{path} answered {reply.status}: {reply.body[:200].decode(errors='replace')}")
 
+    def probe_tokens(self) -> int:
+        """Two blocks and a little: the last token is always computed, and some engines hold one more block back."""
+        return 2 * max(self.pod.engine.block_size or _LARGEST_USUAL_BLOCK, 16) + 2
+
+    def longest_prompt(self) -> int:
+        context = (self.pod.models and self.pod.models.max_model_len) or self.probe_tokens() * 2
+        return max(1, min(context - _SPARE_TOKENS, self.pod.engine.max_prompt_tokens or context))
+
     def _new_prompt(self, model: str, last_try: bool) -> Prompt:
-        # The last token is always computed, and some engines hold one more block back.
-        length = 2 * max(self.block_size or _LARGEST_USUAL_BLOCK, 16) + 2
-        if self.pod.models and self.pod.models.max_model_len:
-            length = max(length, _LAST_TRY_TOKENS) if last_try else length
-            length = max(1, min(length, self.pod.models.max_model_len - 1))
+        length = min(max(self.probe_tokens(), _LAST_TRY_TOKENS * last_try), self.longest_prompt())
         return Prompt(model, array("Q", random.choices(_IDS, k=length)), f"doctor-{secrets.token_hex(8)}")
 
-    async def _send(self, probe: Prompt, rank: int | None) -> ProbeUsage:
-        body = {"model": probe.model, "prompt": probe.tokens.tolist(), "cache_salt": probe.salt}
+    async def _send(self, probe: Prompt, rank: int | None) -> int | None:
+        models, name = self.pod.models, None
+        if models and probe.model in models.adapters:
+            name = self.pod.engine.adapter_model(models.names[0], probe.model)
+        body = {"model": name or probe.model, "prompt": probe.tokens.tolist(), "cache_salt": probe.salt}
         return await self.ask("/v1/completions", body, rank)
 
     async def _watch(

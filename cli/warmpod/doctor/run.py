@@ -9,16 +9,16 @@ import zmq
 import zmq.asyncio
 from prometheus_client import CollectorRegistry
 
-from warmpod.doctor.facts import EngineFacts, read_facts
 from warmpod.doctor.findings import Cause, Code, DoctorReport, Finding, PodReport, failure, warning
-from warmpod.doctor.fixes import ANY_HOST
 from warmpod.doctor.observers import IndexerObserver, ObserverSockets
 from warmpod.doctor.pod_check import CentralEvents, CheckContext, PodCheck
+from warmpod.doctor.reported import completed_engine
 from warmpod.doctor.settings import ROUTER_ADMIN, DoctorSettings
 from warmpod.doctor.token_check import TokenCheck, unused_choices
 from warmpod.doctor.wiring import colliding_ports
 from warmpod_indexer.client.asynchronous import AsyncClient
 from warmpod_indexer.client.common import ClientError
+from warmpod_indexer.engines.base import ANY_HOST, Engine
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.streams.sockets import Curve
@@ -51,7 +51,10 @@ async def check_fleet(settings: DoctorSettings) -> DoctorReport:
         if (settings.events or settings.indexer) and any(pod.spec.events is None for pod in pods):
             central = await stack.enter_async_context(_central(settings, sockets, general))
         reports = await _check_pods(
-            CheckContext(fleet, sockets, TokenCheck(fleet, settings.tokenizer), central, settings.wait), pods
+            CheckContext(
+                fleet, sockets, TokenCheck(fleet, settings.tokenizer), central, settings.wait, settings.salt_by_key
+            ),
+            pods,
         )
     return DoctorReport(bool(pods) and not unlisted and all(report.ok for report in reports), reports, general)
 
@@ -74,7 +77,7 @@ async def _kubernetes_failure(settings: DoctorSettings) -> Finding | None:
 
 async def _check_pods(context: CheckContext, pods: list[Pod]) -> list[PodReport]:
     reports = {pod.id: PodReport(pod.id) for pod in pods}
-    facts: dict[str, EngineFacts] = {}
+    engines: dict[str, Engine] = {}
     turns = asyncio.Semaphore(_PODS_AT_ONCE)
 
     async def check(pod: Pod) -> None:
@@ -85,14 +88,15 @@ async def _check_pods(context: CheckContext, pods: list[Pod]) -> list[PodReport]
                 reports[pod.id].add(failure(evidence, Cause(Code.UNREACHABLE, fix)))
                 return
             reports[pod.id].model = served.names[0]
-            facts[pod.id] = await read_facts(context.fleet, pod)
-            await PodCheck(context, pod, served, facts[pod.id], reports[pod.id]).run()
+            reports[pod.id].engine, reports[pod.id].engine_version = pod.engine.name, pod.engine.version
+            engines[pod.id] = await completed_engine(pod)
+            await PodCheck(context, pod, served, engines[pod.id], reports[pod.id]).run()
 
     async with asyncio.TaskGroup() as group:
         for pod in pods:
             group.create_task(check(pod))
     # Pods that are down are included, since an engine whose ports collide does not start.
-    for pod_id, finding in colliding_ports([pod.spec for pod in pods], facts):
+    for pod_id, finding in colliding_ports([pod.spec for pod in pods], engines):
         reports[pod_id].add(finding)
     return list(reports.values())
 

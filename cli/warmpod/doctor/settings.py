@@ -23,6 +23,7 @@ class DoctorSettings(FleetSettings, RemoteSettings):
     ranks: Annotated[int, "How many consecutive --events ports the router binds.", "positive"] = 1
     curve_key_file: Annotated[Path | None, "File with the secret that encrypts sidecars' events."] = None
     tokenizer: Annotated[tuple[TokenizerChoice, ...], "A model's tokenizer, as the router has it."] = ()
+    salt_by_key: Annotated[bool, "Fail a pod that ignores cache salts, for a router with this flag."] = False
     admin: Annotated[
         Address | None,
         f"A running router's admin port, to ask what reaches its --events. Default: {ROUTER_ADMIN} if that is taken.",

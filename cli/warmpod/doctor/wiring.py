@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 
-from warmpod.doctor.facts import EngineFacts
 from warmpod.doctor.findings import Cause, Code, Finding, failure, warning
 from warmpod.doctor.fixes import Fixes
+from warmpod_indexer.engines.base import Engine, EventConfig
 from warmpod_indexer.pods import PodSpec
 from warmpod_proto.kv.framing import parse_topic
 from warmpod_proto.runtime.addresses import Address, Endpoint
@@ -20,16 +20,17 @@ class DialResult(Enum):
     SUBSCRIBED = auto()
 
 
-def colliding_ports(pods: Sequence[PodSpec], facts: Mapping[str, EngineFacts]) -> Iterator[tuple[str, Finding]]:
+def colliding_ports(pods: Sequence[PodSpec], engines: Mapping[str, Engine]) -> Iterator[tuple[str, Finding]]:
     """Rank r takes port + r for both of its sockets. Yields each pod that shares a port, with itself or another."""
     users: defaultdict[Address, list[tuple[str, str]]] = defaultdict(list)
     widths = {}
     for pod in pods:
-        told = facts.get(pod.id, EngineFacts())
-        widths[pod.id] = ranks = max(pod.ranks, told.ranks or 1)
+        engine = engines.get(pod.id, Engine())
+        told = engine.events or EventConfig(None)
+        widths[pod.id] = ranks = max(pod.ranks, engine.ranks or 1)
         users[pod.address].append((pod.id, "the HTTP port"))
         bound = {
-            "events": pod.events or _on_pod(pod, told.events if told.binds else None),
+            "events": pod.events or _on_pod(pod, told.endpoint if told.binds else None),
             "replay": pod.replay or _on_pod(pod, told.replay),
         }
         for name, endpoint in bound.items():
@@ -65,16 +66,18 @@ def is_name_of(pod: PodSpec, name: str) -> bool:
 
 def no_events(fixes: Fixes, rank: int, dial: DialResult | None, cache_hit: bool, topics_seen: bool) -> Finding:
     """Why no event came for a probe. `dial` is None if the pod was not dialled."""
-    pod, facts = fixes.pod, fixes.facts
-    if facts.publishes is False:
+    pod, engine, reported = fixes.pod, fixes.engine, fixes.reported
+    if engine.publishes is False:
         return failure("The engine says that it publishes no KV events.", fixes.events_off())
     # With caching off nothing is published, however well the sockets are set up.
-    caching = [] if cache_hit or facts.prefix_caching else [fixes.caching_off()]
+    caching = [] if cache_hit or engine.prefix_caching else [fixes.caching_off()]
     if fixes.central:
-        return _no_central_events(fixes, fixes.central.for_rank(rank), caching, topics_seen)
+        return _no_central_events(fixes, fixes.central.for_rank(pod.first_rank + rank), caching, topics_seen)
     if pod.events is None:
-        if facts.events:
-            return failure(f"The engine connects to {facts.events}, and no --events is given.", fixes.bind_connect())
+        if reported.endpoint:
+            return failure(
+                f"The engine connects to {reported.endpoint}, and no --events is given.", fixes.bind_connect()
+            )
         evidence = "No event port is given for this pod, and the engine tells of none."
         return failure(evidence, fixes.events_off())
     return _no_dialled_events(fixes, pod.events.for_rank(rank), dial, caching)
@@ -82,30 +85,30 @@ def no_events(fixes: Fixes, rank: int, dial: DialResult | None, cache_hit: bool,
 
 def unobserved(fixes: Fixes) -> Finding | None:
     """A finding from the engine's own event settings, for when its events cannot be observed."""
-    central, told = fixes.central, fixes.facts.events
+    central, told = fixes.central, fixes.reported.endpoint
     if central is None or told is None:
         return None
-    if fixes.facts.binds:
+    if fixes.reported.binds:
         return warning(f"The engine binds {told}, so only a sidecar could bring its events.", fixes.bind_connect())
-    if told.address.port != central.address.port:
+    if told.address.port != central.address.port + fixes.pod.first_rank:
         return failure(f"The engine connects to {told}, not to {central}.", fixes.wrong_port())
     return None
 
 
 def _no_dialled_events(fixes: Fixes, dialled: Endpoint, dial: DialResult | None, caching: list[Cause]) -> Finding:
-    facts, given = fixes.facts, fixes.pod.events
+    reported, given = fixes.reported, fixes.pod.events
     evidence = {
         DialResult.NOT_A_PUBLISHER: f"What listens on {dialled} does not answer as an event publisher.",
         DialResult.SUBSCRIBED: f"{dialled} took the subscription, and sent no event for the probe.",
     }.get(dial or DialResult.CLOSED, f"Nothing accepts a connection on {dialled}.")
     key = [fixes.wrong_key()] if dial is DialResult.NOT_A_PUBLISHER else []
-    if facts.events is None or given is None:
+    if reported.endpoint is None or given is None:
         if dial is DialResult.CLOSED:
             return failure(evidence, fixes.events_off(), fixes.bind_connect(), fixes.wrong_port())
         return failure(evidence, fixes.wrong_port(), *(key or [fixes.silent_behind_sidecar(), *caching]))
-    port = facts.events.address.port
-    if not facts.binds or (facts.events == given and dial is DialResult.NOT_A_PUBLISHER):
-        return failure(f"{evidence} The engine connects to {facts.events}.", fixes.bind_connect(), *key)
+    port = reported.endpoint.address.port
+    if not reported.binds or (reported.endpoint == given and dial is DialResult.NOT_A_PUBLISHER):
+        return failure(f"{evidence} The engine connects to {reported.endpoint}.", fixes.bind_connect(), *key)
     if port != given.address.port:
         cause = fixes.wrong_port(port)
         cause = fixes.unless_sidecar(cause, port) if dial is DialResult.SUBSCRIBED else cause
@@ -116,15 +119,15 @@ def _no_dialled_events(fixes: Fixes, dialled: Endpoint, dial: DialResult | None,
 
 
 def _no_central_events(fixes: Fixes, central: Endpoint, caching: list[Cause], topics_seen: bool) -> Finding:
-    facts, evidence = fixes.facts, f"No event for the probe came to {central}."
-    if facts.events is None:
+    reported, evidence = fixes.reported, f"No event for the probe came to {central}."
+    if reported.endpoint is None:
         topic = [] if topics_seen else [fixes.wrong_topic()]
         return failure(evidence, fixes.events_off(), fixes.bind_connect(), fixes.wrong_port(), *topic, *caching)
-    if facts.binds:
-        cause = fixes.unless_sidecar(fixes.bind_connect(), facts.events.address.port)
-        return failure(f"{evidence} The engine binds {facts.events}.", cause)
-    evidence += f" The engine connects to {facts.events}."
-    if fixes.central and facts.events.address.port != fixes.central.address.port:
+    if reported.binds:
+        cause = fixes.unless_sidecar(fixes.bind_connect(), reported.endpoint.address.port)
+        return failure(f"{evidence} The engine binds {reported.endpoint}.", cause)
+    evidence += f" The engine connects to {reported.endpoint}."
+    if fixes.central and reported.endpoint.address.port != fixes.central.address.port + fixes.pod.first_rank:
         return failure(evidence, fixes.wrong_port())
     return failure(evidence, fixes.wrong_port(), fixes.blocked(), *caching)
 
