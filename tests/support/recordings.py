@@ -1,4 +1,4 @@
-"""Recordings of real vLLM: what it published, between requests whose `cached_tokens` it reported."""
+"""Recordings of real vLLM and SGLang: what each published, between requests whose `cached_tokens` it reported."""
 
 import base64
 import json
@@ -31,6 +31,12 @@ def read(name):
     """The recording's first line, which describes it, and its batches and probes in order."""
     meta, *lines = map(json.loads, lzma.decompress((FOLDER / f"{name}.jsonl.xz").read_bytes()).splitlines())
     return meta, [_step(line) for line in lines]
+
+
+def sglang_server_info(name):
+    """What `/server_info` said of `two_ranks`, `swa` or `mamba`."""
+    pages = json.loads(lzma.decompress((FOLDER / "sglang_1.0.1_server_info.json.xz").read_bytes()))
+    return json.dumps(pages[name]).encode()
 
 
 def _step(line):

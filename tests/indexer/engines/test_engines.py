@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support import recordings
 from warmpod_indexer import engines
 from warmpod_indexer.engines import Engine
 from warmpod_indexer.engines.gauges import GaugeReader, read_gauges
@@ -153,12 +154,11 @@ def test_sglang_sources():
 
 
 def test_sglang_s_hybrid_models_are_recognised():
-    def with_window(tokens):
-        return sglang(internal_states=[{"memory_usage": {"token_capacity_swa": tokens}}])
-
-    assert "window" in with_window(819).unannounced_state
-    assert "Mamba" in sglang(uses_mamba_radix_cache=True).unannounced_state
-    assert with_window(None).unannounced_state is None
+    plain, window, mamba = (
+        Sglang().read("/server_info", recordings.sglang_server_info(name)) for name in ("two_ranks", "swa", "mamba")
+    )
+    assert "window" in window.unannounced_state and "Mamba" in mamba.unannounced_state
+    assert (str(plain), plain.unannounced_state, plain.ranks, plain.block_size) == ("sglang 1.0.1", None, 2, 16)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Scores against what real vLLM reported."""
+"""Scores against what real vLLM and SGLang reported."""
 
 import pytest
 
@@ -25,8 +25,9 @@ def replay(name, before_batch=lambda index, cache, batch: True, before_probe=lam
 
 
 def test_all_recordings_are_there():
-    assert len(recordings.PREDICTABLE) == 53
-    assert sum(len(replay(name)[1]) for name in recordings.PREDICTABLE) == 3153
+    probes = {name: len(replay(name)[1]) for name in recordings.PREDICTABLE}
+    sglang = [probes.pop(name) for name in recordings.PREDICTABLE if name.startswith("sglang")]
+    assert (len(probes), sum(probes.values()), len(sglang), sum(sglang)) == (53, 3153, 14, 548)
 
 
 @pytest.mark.parametrize("name", recordings.PREDICTABLE)
