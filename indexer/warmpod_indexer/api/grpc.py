@@ -3,9 +3,9 @@
 import asyncio
 import time
 from array import array
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 import msgspec
@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 
 from warmpod_indexer.api.messages import SERVICE, STATUS_CODES, pods_message, scores_message, unpack_ids
 from warmpod_indexer.api.metrics import ApiMetrics
-from warmpod_indexer.api.scoring import Scoring
+from warmpod_indexer.api.scoring import Scoring, check_pod_count
 from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.prompt import MediaSpan, Prompt
 from warmpod_indexer.settings import IndexingSettings
@@ -31,6 +31,8 @@ from warmpod_proto.stubs import warmpod_pb2 as pb
 
 _LLM_D_SERVICE = llm_d_pb2.DESCRIPTOR.services_by_name["IndexerService"].full_name
 _MAX_MEDIA = 10_000
+_TURN_SECONDS = 0.004
+_Item = TypeVar("_Item")
 _INLINE_BYTES = 2**19
 
 
@@ -64,6 +66,7 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
         async with self._scoring_call(f"{SERVICE}/Score", context):
+            check_pod_count(len(request.pods))
             scores = await self._scoring.score(await self._prompts(request.prompt), list(request.pods) or None)
             return scores_message(scores, request.packed)
 
@@ -72,12 +75,12 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
 
     async def Report(self, request: pb.ReportRequest, context: Context) -> pb.ReportResponse:
         try:
-            prompts = [self._prompt_of_ids(routed.prompt) for routed in request.routed]
+            prompts = [self._prompt_of_ids(routed.prompt) async for routed in _in_turns(request.routed)]
         except ApiError as error:
             await self._refuse(error, context)
-        for routed, prompt in zip(request.routed, prompts, strict=True):
+        async for routed, prompt in _in_turns(zip(request.routed, prompts, strict=True)):
             self._indexer.note_routed(routed.pod, routed.rank, prompt)
-        for outcome in request.outcomes:
+        async for outcome in _in_turns(request.outcomes):
             self._indexer.note_outcome(outcome.pod, outcome.rank, outcome.predicted_tokens, outcome.reported_tokens)
         return pb.ReportResponse()
 
@@ -85,6 +88,7 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
         self, request: llm_d_pb2.GetPodScoresRequest, context: Context
     ) -> llm_d_pb2.GetPodScoresResponse:
         async with self._scoring_call(f"{_LLM_D_SERVICE}/GetPodScores", context):
+            check_pod_count(len(request.pod_identifiers))
             prompts = await self._prompts(pb.Prompt(model=request.model_name, text=request.prompt))
             if all(prompt.estimated for prompt, _ in prompts):
                 await self._scoring.score(prompts, None)  # Refuses it, unless no pod could have a score.
@@ -172,3 +176,13 @@ class _AdminTokenInterceptor(grpc.aio.ServerInterceptor):
         self._metrics.refusals.labels(401).inc()
         message = "This port needs the admin token, as `authorization: Bearer TOKEN`."
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
+
+
+async def _in_turns(items: Iterable[_Item]) -> AsyncIterator[_Item]:
+    """Lets other calls run during a long report."""
+    deadline = time.monotonic() + _TURN_SECONDS
+    for item in items:
+        yield item
+        if time.monotonic() > deadline:
+            await asyncio.sleep(0)
+            deadline = time.monotonic() + _TURN_SECONDS

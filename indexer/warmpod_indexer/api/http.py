@@ -15,6 +15,7 @@ from warmpod_indexer.api.scoring import Scoring
 from warmpod_indexer.scorer import PodList
 from warmpod_indexer.settings import IndexingSettings
 from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.content_encoding import body_too_large, decompress
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import error_response, json_response, listening
 from warmpod_proto.runtime.security import SecuritySettings
@@ -22,6 +23,8 @@ from warmpod_proto.runtime.tracing import Tracer
 
 TOKENLESS_PATHS = web.AppKey("tokenless_paths", set[str])
 """Paths that hold no data, and need no token."""
+BODIES_AS_SENT = web.AppKey("bodies_as_sent", bool)
+"""Set on an app that turns aiohttp's `auto_decompress` off, so that `read_body` decompresses."""
 _HEALTH_PATHS = frozenset({"/healthz", "/readyz"})
 
 
@@ -64,8 +67,12 @@ def admin_app(
         return json_response(PodList(await scoring.pods()))
 
     tokenless = set(_HEALTH_PATHS)
-    app = web.Application(middlewares=[_guard(settings, tokenless, metrics)], client_max_size=settings.max_body_bytes)
-    app[TOKENLESS_PATHS] = tokenless
+    app = web.Application(
+        middlewares=[_guard(settings, tokenless, metrics)],
+        client_max_size=settings.max_body_bytes,
+        handler_args={"auto_decompress": False},
+    )
+    app[TOKENLESS_PATHS], app[BODIES_AS_SENT] = tokenless, True
     app.router.add_get("/healthz", healthz)
     app.router.add_get("/readyz", readyz)
     app.router.add_get("/metrics", export_metrics)
@@ -92,10 +99,11 @@ async def read_body(request: web.Request) -> bytes:
                 chunks.append(await content.readany())
                 size += len(chunks[-1])
             if size <= limit:
-                return b"".join(chunks)
+                encoding = request.app.get(BODIES_AS_SENT) and request.headers.get("Content-Encoding")
+                return await decompress(b"".join(chunks), encoding, limit) if encoding else b"".join(chunks)
     except web.RequestPayloadError:
         raise ApiError(400, "The body does not match its Content-Encoding or Transfer-Encoding.") from None
-    raise ApiError(413, f"The body is over the limit of {limit:,} bytes.", code="body_too_large")
+    raise body_too_large(limit)
 
 
 def _guard(settings: SecuritySettings, tokenless: set[str], metrics: ApiMetrics) -> Middleware:

@@ -20,6 +20,7 @@ from warmpod_indexer.tokens.tokenizers import GroupPrompts, Tokenizers
 from warmpod_proto.runtime.errors import ApiError
 
 _READY_DEADLINE_SECONDS = 10.0
+_MAX_NAMED_PODS = 65_536
 _LARGEST_PLAIN_BODY = 2**22
 # A parsed body can take 25 times its size, so only a few large ones are parsed and tokenized at once.
 _LARGE_BODY_BYTES, _LARGE_BODIES = 2**19, 4
@@ -70,6 +71,8 @@ class Scoring:
         async with self._large_bodies if len(body) > _LARGE_BODY_BYTES else nullcontext():
             request = await self._tokenizers.parse("/v1/score", body)
             pods = request.fields.get("pods")
+            if isinstance(pods, list):
+                check_pod_count(len(pods))
             if pods is not None and not (isinstance(pods, list) and all(isinstance(pod, str) for pod in pods)):
                 raise ApiError(400, '`pods` must be a list of pod ids, such as ["10.0.0.5:8000"].', param="pods")
             if len(request.prompts) > 1:
@@ -123,6 +126,7 @@ class Scoring:
         may_name_an_adapter = ":" in plain.model
         if not plain.model or may_name_an_adapter or not 0 < len(tokens) <= self._settings.max_prompt_tokens:
             return None
+        check_pod_count(len(plain.pods or ()))
         return Prompt(plain.model, tokens, plain.cache_salt or None), plain.pods or None
 
     async def _base_model(self, request: InferenceRequest) -> str | None:
@@ -134,6 +138,11 @@ class Scoring:
             self._bases = {name: pod.models[0] for pod in pods if pod.models for name in (*pod.adapters, *pod.models)}
             self._bases_due = time.monotonic() + _LISTING_SECONDS_PER_POD * len(pods)
         return self._bases.get(request.model)
+
+
+def check_pod_count(count: int) -> None:
+    if count > _MAX_NAMED_PODS:
+        raise ApiError(400, f"`pods` names at most {_MAX_NAMED_PODS:,} pods. Leave it out for all.", param="pods")
 
 
 def _unavailable(error: ScorerUnavailable) -> ApiError:

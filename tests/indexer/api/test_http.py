@@ -4,7 +4,9 @@ import socket
 
 import pytest
 
+from tests.support.central_indexer import CentralIndexer
 from tests.support.processes import free_address, warmpod
+from warmpod import Client, ClientError
 
 TEXT = "The quick brown fox!"
 IDS = list(TEXT.encode())
@@ -135,3 +137,11 @@ def test_a_taken_port_is_one_line(indexer, flag):
         assert second.output() == (
             f"warmpod: cannot listen on {taken}: address already in use. Choose another address with {flag}.\n"
         )
+
+
+@pytest.mark.parametrize("prompt", [[1], "text"])
+def test_a_list_of_too_many_pods_is_refused(prompt):
+    with CentralIndexer() as indexer:
+        for client in (indexer.wait().client, Client(indexer.grpc)):
+            with client, pytest.raises(ClientError, match="at most 65,536 pods"):
+                client.score("m", prompt, pods=["a"] * 65_537)
