@@ -14,7 +14,7 @@ from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.checks import first_difference
-from warmpod_indexer.tokens.engine import EngineRenderer, rules_of
+from warmpod_indexer.tokens.engine import EngineRenderer
 from warmpod_indexer.tokens.groups import PodGroup
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.registry import TokenizerRegistry
@@ -67,7 +67,7 @@ class TokenCheck:
         self._tokenizers = TokenizerRegistry(choices)
 
     async def run(self, pod: Pod, served: ServedModels, report: PodReport) -> None:
-        model, rules = served.names[0], rules_of(pod)
+        model, rules = served.names[0], pod.engine.rendering
         load = self._tokenizers.load(self._tokenizers.sources(model, served, rules), rules)
         group = PodGroup(model, rules, load)
         if load:

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple, Self
 
 from warmpod_indexer.engines.gauges import MetricNames
 from warmpod_indexer.pods import Catalog, EngineLoad, PodSpec
+from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
 from warmpod_proto.runtime.addresses import Address, Endpoint
 
 ANY_HOST = ("*", "0.0.0.0", "::")
@@ -76,6 +77,11 @@ class Engine:
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
+
+    @property
+    def rendering(self) -> RenderingRules:
+        """How it turns a request into tokens. Pods whose engines return the same object are tokenized for once."""
+        return DEFAULT_RULES
 
     @classmethod
     def serves(cls, pages: Mapping[str, bytes]) -> bool:

@@ -10,6 +10,7 @@ from warmpod_indexer.engines.base import Advice, Engine
 from warmpod_indexer.engines.gauges import MetricNames, Quantity
 from warmpod_indexer.engines.pages import decode, printable_version
 from warmpod_indexer.pods import EngineLoad
+from warmpod_indexer.tokens.rules import RenderingRules
 
 _METRICS = MetricNames(b"llamacpp:", {b"requests_processing": Quantity.RUNNING, b"requests_deferred": Quantity.WAITING})
 # It answers 500 to whatever its JSON parser, its message parser or the chat template raises.
@@ -18,6 +19,20 @@ _CLIENT_ERROR = re.compile(
     rb"|(?:image|audio|video) input is not supported|[^{}]{0,60}While executing|Error: Jinja Exception)"
 )
 _ERROR_BYTES = 1024
+# Its tokenizer and its template lie in the GGUF file, and it has a Jinja of its own, so it is asked for its tokens.
+_RENDERING = RenderingRules(
+    converters={},
+    reads_cache=lambda request: request.fields.get("cache_prompt") is not False,
+    ignored_fields=frozenset({"add_special_tokens", "truncate_prompt_tokens"}),
+    uses_hub_tokenizer=False,
+    rebuilds_tokenizer=False,
+    rendered_in_code=frozenset(),
+    misread_by_tokenize={},
+    has_render_routes=False,
+    tokenize_text_body=lambda text, add_special: {"content": text, "add_special": add_special},
+    tokenize_chat_body=lambda chat, _: {name: value for name, value in chat.items() if value is not None},
+    template_route="/apply-template",
+)
 
 
 class _Props(msgspec.Struct):
@@ -46,6 +61,10 @@ class LlamaCpp(Engine):
     )
 
     slots: int | None = None
+
+    @property
+    def rendering(self) -> RenderingRules:
+        return _RENDERING
 
     def read(self, path: str, page: bytes) -> Self:
         props = decode(page, _Props)

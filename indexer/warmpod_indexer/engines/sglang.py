@@ -9,7 +9,9 @@ import msgspec
 from warmpod_indexer.engines.base import ANY_HOST, Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
+from warmpod_indexer.engines.sglang_rendering import RENDERING
 from warmpod_indexer.pods import MAX_RANKS, Catalog
+from warmpod_indexer.tokens.rules import RenderingRules
 from warmpod_proto.runtime.addresses import Address
 
 _METRICS = MetricNames(
@@ -74,6 +76,10 @@ class Sglang(Engine):
         hit_rule="On a sliding-window or Mamba model, upgrade to SGLang 1.0.1, which says that it is one.",
         bind_rule="An endpoint with `*` or 0.0.0.0 binds, and any other connects.",
     )
+
+    @property
+    def rendering(self) -> RenderingRules:
+        return RENDERING
 
     @classmethod
     def serves(cls, pages: Mapping[str, bytes]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar, Self
 
 import msgspec
@@ -10,6 +11,11 @@ from warmpod_indexer.engines.base import Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity, label, label_count
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
 from warmpod_indexer.pods import MAX_RANKS, PodSpec
+from warmpod_indexer.tokens.conversation import template_input
+from warmpod_indexer.tokens.messages_api import messages_as_chat
+from warmpod_indexer.tokens.request import Api, InferenceRequest
+from warmpod_indexer.tokens.responses_api import responses_as_chat
+from warmpod_indexer.tokens.rules import Converter, RenderingRules
 
 _METRICS = MetricNames(
     b"vllm:",
@@ -28,6 +34,38 @@ _METRICS = MetricNames(
 )
 _LONGEST_LINE = 16_384
 _GENERATION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+
+
+def _rules(
+    messages: Converter, responses: Converter, *, strips_billing_header: bool = True, skips_trial: bool = False
+) -> RenderingRules:
+    return RenderingRules(
+        converters={Api.MESSAGES: messages, Api.RESPONSES: responses},
+        template_input=partial(template_input, strips_billing_header=strips_billing_header),
+        render_route_differs=lambda request: skips_trial and _disables_thinking(request),
+        render_flag="--enable-scale-out (vLLM 0.30 or later)",
+    )
+
+
+def _disables_thinking(request: InferenceRequest) -> bool:
+    """Up to 0.34, the render route then takes the effort `none` without trying whether the template knows it."""
+    thinking = request.fields.get("thinking")
+    return isinstance(thinking, dict) and thinking.get("type") in ("disabled", "between_tools")
+
+
+_MESSAGES_0_34 = partial(messages_as_chat, references_share_message=True, thinking_off=("disabled", "between_tools"))
+_MESSAGES_0_24 = partial(messages_as_chat, always_merges_system=True, thinking_off=())
+_RESPONSES_0_27 = partial(responses_as_chat, unknown_tools=("custom",))
+_RESPONSES_0_24 = partial(responses_as_chat, unknown_tools=("custom", "function", "namespace"))
+# By the first release that each holds for. The oldest also stands for the releases before it.
+_RULES = {
+    (0, 35): _rules(_MESSAGES_0_34, partial(responses_as_chat, unknown_tools=("tool_search",))),
+    (0, 34): _rules(_MESSAGES_0_34, responses_as_chat, skips_trial=True),
+    (0, 32): _rules(messages_as_chat, responses_as_chat, skips_trial=True),
+    (0, 31): _rules(messages_as_chat, _RESPONSES_0_27, strips_billing_header=False, skips_trial=True),
+    (0, 27): _rules(_MESSAGES_0_24, _RESPONSES_0_27, strips_billing_header=False),
+    (0, 24): _rules(_MESSAGES_0_24, _RESPONSES_0_24, strips_billing_header=False),
+}
 
 
 class _VersionPage(msgspec.Struct):
@@ -55,6 +93,12 @@ class Vllm(Engine):
         upgrade="Upgrade to vLLM 0.19 or later.",
         salt_on="Upgrade to vLLM 0.27.1 or later.",
     )
+
+    @property
+    def rendering(self) -> RenderingRules:
+        if self.at_least(0) is None:
+            return _RULES[0, 32]
+        return _RULES[next(filter(lambda release: self.at_least(*release), _RULES), min(_RULES))]
 
     @classmethod
     def serves(cls, pages: Mapping[str, bytes]) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from warmpod_indexer.engines.base import Advice
 from warmpod_indexer.engines.vllm import Vllm
+from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
 from warmpod_proto.runtime.addresses import Endpoint
 
 
@@ -18,6 +19,10 @@ class WarmpodWorker(Vllm):
         cached_tokens_on="Start the worker without --no-prompt-tokens-details.",
         bind_rule="--events binds, and --events-to connects.",
     )
+
+    @property
+    def rendering(self) -> RenderingRules:
+        return DEFAULT_RULES
 
     def _honours_salt(self, route: str) -> bool:
         return True

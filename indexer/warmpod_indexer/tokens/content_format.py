@@ -20,21 +20,26 @@ def loops_over_content(tree: nodes.Template) -> bool:
         return False
     parameters = _content_parameters(tree, messages)
     for loop in loops:
-        if is_content(loop.iter, messages) or (
+        if _content_owner(loop.iter) in messages or (
             isinstance(loop.iter, nodes.Name) and loop.iter.name in parameters.get(id(loop), {"content"})
         ):
             return isinstance(loop.target, nodes.Name)
     return False
 
 
-def is_content(node: nodes.Node, messages: Collection[str]) -> bool:
-    """Whether `node` reads the content of one of the variables `messages`."""
+def content_loops(tree: nodes.Template) -> set[str]:
+    """The variables whose `content` some loop runs over."""
+    return set(filter(None, (_content_owner(loop.iter) for loop in tree.find_all(nodes.For))))
+
+
+def _content_owner(node: nodes.Node) -> str | None:
+    """`x` of `x.content` and `x['content']`."""
     match _unwrapped(node):
         case nodes.Getattr(node=nodes.Name(name=name), attr="content"):
-            return name in messages
+            return name
         case nodes.Getitem(node=nodes.Name(name=name), arg=nodes.Const(value="content")):
-            return name in messages
-    return False
+            return name
+    return None
 
 
 def _content_parameters(tree: nodes.Template, messages: Collection[str]) -> dict[int, set[str]]:
@@ -46,7 +51,7 @@ def _content_parameters(tree: nodes.Template, messages: Collection[str]) -> dict
             if isinstance(call.node, nodes.Name) and call.node.name == macro.name:
                 passed = [*zip((name.name for name in macro.args), call.args, strict=False)]
                 passed += [(keyword.key, keyword.value) for keyword in call.kwargs]
-                parameters |= {name for name, value in passed if is_content(value, messages)}
+                parameters |= {name for name, value in passed if _content_owner(value) in messages}
         by_loop |= {id(loop): parameters for loop in macro.find_all(nodes.For)}
     return by_loop
 

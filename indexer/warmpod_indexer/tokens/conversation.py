@@ -1,6 +1,7 @@
 """Reshapes a chat request as vLLM does before its template sees it."""
 
 import json
+from functools import lru_cache
 from typing import Any
 
 from warmpod_indexer.tokens.request import CannotRender, Fields, switch
@@ -20,10 +21,11 @@ _UNSET = (None, "auto")
 _MAX_ARGUMENT_VALUES = 100_000
 
 
-def template_input(chat: Fields, templates: ChatTemplates) -> TemplateInput:
+def template_input(chat: Fields, templates: ChatTemplates, *, strips_billing_header: bool = True) -> TemplateInput:
     arguments = _template_arguments(chat)
     template = choose_template(templates, arguments["tools"] is not None)
-    return TemplateInput(template, arguments | {"messages": _conversation(chat["messages"], template)})
+    messages = _conversation(chat["messages"], template, strips_billing_header)
+    return TemplateInput(template, arguments | {"messages": messages})
 
 
 def choose_template(templates: ChatTemplates, has_tools: bool) -> ChatTemplate:
@@ -31,14 +33,14 @@ def choose_template(templates: ChatTemplates, has_tools: bool) -> ChatTemplate:
     return templates.first("tool_use" if has_tools else "processor", "default")
 
 
-def tokenize_chat_body(chat: Fields) -> Fields:
+def tokenize_chat_body(chat: Fields, templates: ChatTemplates) -> Fields:
     """The chat in the fewer fields that /tokenize has."""
     arguments = _template_arguments(chat)
     del arguments["tools"]
     body = {name: arguments.pop(name) for name in ("add_generation_prompt", "continue_final_message")}
     body["add_special_tokens"] = switch(chat, "add_special_tokens", False)
     body["chat_template_kwargs"] = {name: value for name, value in arguments.items() if value is not None}
-    body["messages"] = list(map(_with_reasoning, chat["messages"]))
+    body["messages"] = [_for_tokenize(message, templates) for message in chat["messages"]]
     return body if chat.get("tools") is None else body | {"tools": chat["tools"]}
 
 
@@ -86,7 +88,7 @@ def _template_arguments(fields: Fields) -> dict[str, Any]:
     return arguments
 
 
-def _conversation(messages: list[Any], template: ChatTemplate) -> list[Message]:
+def _conversation(messages: list[Any], template: ChatTemplate, strips_billing_header: bool) -> list[Message]:
     as_parts = template.wants_parts
     shaped = []
     has_developer = False
@@ -96,16 +98,47 @@ def _conversation(messages: list[Any], template: ChatTemplate) -> list[Message]:
         if role in ("user", "assistant") and len(message) == 2 and type(text := message.get("content")) is str:
             shaped.append({"role": role, "content": [{"type": "text", "text": text}] if as_parts else text})
         else:
+            if role == "system" and strips_billing_header:
+                message = message | {"content": _without_billing_header(_given_parts(message.get("content")))}
             shaped.append(_message(message, role, as_parts))
             has_developer |= role == "developer"
-    return _without_developer(shaped) if has_developer and not template.knows_developer else shaped
+    return (
+        _without_developer(shaped) if has_developer and not template.mentions("'developer'", '"developer"') else shaped
+    )
 
 
-def _with_reasoning(message: Any) -> Any:
-    """The chat route reads `reasoning_content` as `reasoning`, and /tokenize does not."""
-    if isinstance(message, dict) and (reasoning := reasoning_of(message)) is not None:
-        return message | {"reasoning": reasoning}
+def _for_tokenize(message: Any, templates: ChatTemplates) -> Any:
+    if not isinstance(message, dict):
+        return message
+    if (reasoning := reasoning_of(message)) is not None:
+        message = message | {"reasoning": reasoning}  # Only the chat route reads `reasoning_content`.
+    if isinstance(calls := message.get("tool_calls"), list):
+        message = message | {"tool_calls": [_with_text_arguments(call, templates) for call in calls]}
     return message
+
+
+def _with_text_arguments(call: Any, templates: ChatTemplates) -> Any:
+    """A call from another API has its arguments parsed already, and /tokenize takes them only as text."""
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("arguments"), dict):
+        return call
+    if next(iter(function)) != "arguments" and _shows_order_of_call_keys(templates):
+        raise CannotRender("/tokenize would put the keys of a tool call in another order.", "messages")
+    return call | {"function": function | {"arguments": json.dumps(function["arguments"])}}
+
+
+@lru_cache(maxsize=64)
+def _shows_order_of_call_keys(templates: ChatTemplates) -> bool:
+    def rendered(function: Message) -> str:
+        call = {"id": "call00001", "function": function, "type": "function"}
+        messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "tool_calls": [call]}]
+        template, variables = template_input({"messages": messages, "tools": [{"function": {"name": "f"}}]}, templates)
+        return template.render(variables)
+
+    try:
+        return rendered({"name": "f", "arguments": {}}) != rendered({"arguments": {}, "name": "f"})
+    except CannotRender:
+        return False
 
 
 def _message(message: Message, role: str, as_parts: bool) -> Message:
@@ -126,10 +159,9 @@ def _message(message: Message, role: str, as_parts: bool) -> Message:
 
 
 def _content(content: object, role: str, as_parts: bool) -> str | list[Message]:
-    if isinstance(content, str) and role != "system" and (role == "tool" or not as_parts):
+    if isinstance(content, str) and (role == "tool" or not as_parts):
         return content
-    given = [] if content is None else [content] if isinstance(content, str) else _listed(content, "content")
-    parts = list(map(_part, _without_billing_header(given) if role == "system" else given))
+    parts = list(map(_part, _given_parts(content)))
     if not as_parts:
         return "\n".join(filter(None, (part["text" if "text" in part else "name"] for part in parts)))
     return _joined(parts) if role == "tool" and all("text" in part for part in parts) else parts
@@ -137,6 +169,10 @@ def _content(content: object, role: str, as_parts: bool) -> str | list[Message]:
 
 def _is_media(part: object) -> bool:
     return isinstance(part, dict) and str(part.get("type")) not in _TEXT_FIELDS and part.get("type") != "tool_reference"
+
+
+def _given_parts(content: object) -> list[Any]:
+    return [] if content is None else [content] if isinstance(content, str) else _listed(content, "content")
 
 
 def _part(part: object) -> Message:

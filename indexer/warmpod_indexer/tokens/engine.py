@@ -19,7 +19,7 @@ from warmpod_indexer.tokens.conversation import has_media
 from warmpod_indexer.tokens.local import is_large
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.request import Api, CannotRender, Fields, InferenceRequest, TooLargeToRender, switch
-from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
+from warmpod_indexer.tokens.rules import RenderingRules
 from warmpod_indexer.tokens.settings import RequestLimits
 from warmpod_indexer.tokens.template import NO_TEMPLATES, ChatTemplates
 from warmpod_indexer.tokens.truncation import truncation
@@ -72,10 +72,6 @@ class _TemplateAnswer(msgspec.Struct):
     prompt: str
 
 
-def rules_of(pod: Pod) -> RenderingRules:
-    return DEFAULT_RULES
-
-
 class EngineRenderer:
     def __init__(self, fleet: Fleet, max_tokens: int = RequestLimits.max_prompt_tokens) -> None:
         self._fleet = fleet
@@ -112,13 +108,18 @@ class EngineRenderer:
         templates: ChatTemplates = NO_TEMPLATES,
     ) -> Rendered | None:
         """`templates` are the pod's, if they are known. Converting another API's body for /tokenize can need them."""
-        rules = rules_of(pod)
+        rules = pod.engine.rendering
         if request.continues_stored_response:
             return None
         try:
-            if rules.has_render_routes and (rendered := await self._by_render_route(pod, request)):
+            converts_better = templates is not NO_TEMPLATES and rules.render_route_differs(request)
+            if (
+                rules.has_render_routes
+                and not converts_better
+                and (rendered := await self._by_render_route(pod, request))
+            ):
                 return rendered
-            if request.api is not Api.COMPLETIONS and tokenizer and tokenizer.kinds & rules.misread_by_tokenize:
+            if tokenizer and tokenizer.kinds & rules.misread_by_tokenize.get(request.api, frozenset()):
                 return None
             return await self._by_tokenize(pod, request, rules, templates)
         except CannotRender:
@@ -143,7 +144,7 @@ class EngineRenderer:
             if (text := await self._ask(pod, rules.template_route, request, body, _read_template)) is None:
                 return None
             body = _encoded(request, rules.tokenize_text_body(text, True))
-        cut = truncation(request, pod.models.max_model_len if pod.models else None, rules)
+        cut = truncation(request, pod.models.max_model_len if pod.models else None)
         tokens = await self._ask(pod, _TOKENIZE, request, body, self._read_tokenize)
         return Rendered(cut.apply(tokens)) if tokens else None
 
@@ -231,13 +232,13 @@ def _tokenize_call(
     request: InferenceRequest, rules: RenderingRules, templates: ChatTemplates
 ) -> tuple[InferenceRequest, bytes]:
     """The request as a chat or a completion, and the body that asks for its tokens. Raises `CannotRender`."""
-    request = rules.as_chat(request, templates)
+    request = rules.convert(request, templates)
     if request.api is Api.COMPLETIONS:
         body = rules.tokenize_text_body(str(request.prompts[0]), switch(request.fields, "add_special_tokens", True))
     elif has_media(request.fields["messages"]):
         raise CannotRender("/tokenize gives no media hashes, so no block from the first image on could match.")
     else:
-        body = rules.tokenize_chat_body(request.fields)
+        body = rules.tokenize_chat_body(request.fields, templates)
     return request, _encoded(request, body)
 
 

@@ -8,7 +8,6 @@ from prometheus_client import CollectorRegistry, Gauge
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
-from warmpod_indexer.tokens.engine import rules_of
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.registry import Sources, TokenizerLoad, TokenizerRegistry
 from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
@@ -104,7 +103,7 @@ class PodGroups:
         members = defaultdict(list)
         for pod, own in sources.items():
             deviation = self._deviations.get(pod, Deviation())
-            members[rules_of(pod), own if own in common else common[0], deviation].append(pod)
+            members[pod.engine.rendering, own if own in common else common[0], deviation].append(pod)
         groups = []
         for (rules, shared, deviation), same in members.items():
             served = same[0].models or self._fleet.catalog()[model]
@@ -113,12 +112,12 @@ class PodGroups:
         return tuple(sorted(groups, key=lambda group: -len(group.pods)))
 
     def _sources(self, model: str, pod: Pod) -> Sources:
-        return self._tokenizers.sources(model, pod.models, rules_of(pod))
+        return self._tokenizers.sources(model, pod.models, pod.engine.rendering)
 
     def _on_change(self, pod: Pod, change: Change) -> None:
         if change is Change.LOAD:
             return
         self.forget()
-        self._models_changed |= change in (Change.MODELS, Change.REMOVED)
+        self._models_changed |= change in (Change.MODELS, Change.ENGINE, Change.REMOVED)
         if change in (Change.REMOVED, Change.HEALTHY, Change.RESTARTED):
             self.move(pod, Deviation())  # It may be back with other flags. The next check tells.

@@ -85,12 +85,12 @@ class LocalRenderer:
             nonlocal converted, text
             if text is None:
                 _check_size(request)
-                converted = rules.as_chat(request, tokenizer.templates)
+                converted = rules.convert(request, tokenizer.templates)
                 if converted.api is Api.CHAT:
                     text = tokenizer.render(converted, rules, time.monotonic() + queue.render_seconds, days_ahead)
                 else:
                     text = str(request.prompts[0])
-            cut = truncation(converted, max_model_len, rules)
+            cut = truncation(converted, max_model_len)
             limit = self._settings.max_prompt_tokens if cut.length is None else _MAX_TOKENS_BEFORE_TRUNCATION
             pieces = self.cache.encode(tokenizer, text, request.salt, queue.new_characters, limit)
             return None if pieces is None else LocalTokens(tokenizer.finish(converted, pieces, cut), converted)

@@ -19,6 +19,10 @@ class MessagesTool(Struct):
     strict: bool | None = None
     defer_loading: bool | None = None
 
+    @property
+    def parameters(self) -> dict[str, Any]:
+        return self.input_schema if "type" in self.input_schema else self.input_schema | {"type": "object"}
+
 
 class _ToolChange(Struct):
     name: str = ""
@@ -73,11 +77,13 @@ def messages_as_chat(
     fields: Fields,
     templates: ChatTemplates,
     *,
+    always_merges_system: bool = False,
     references_share_message: bool = False,
     thinking_off: tuple[str, ...] = ("disabled",),
 ) -> Fields:
     """The options are what releases differ in.
 
+    With `always_merges_system`, later system messages join the first even if the template takes them.
     With `references_share_message`, a tool result's references and its text are one message instead of two.
     `thinking_off` lists the types of `thinking` that turn it off.
     """
@@ -91,7 +97,7 @@ def messages_as_chat(
             changes += [] if isinstance(content, str) else [block for block in content if block.tool]
             if not (text := _system_text(content)):
                 continue
-            if all(choose_template(templates, tools).takes_later_system_messages for tools in (False, True)):
+            if not always_merges_system and _takes_later_system_messages(templates):
                 messages.append({"role": "system", "content": text})
             else:
                 system += text
@@ -131,6 +137,10 @@ def tool_call(block: ContentBlock) -> Message:
     if not block.id:
         raise CannotRender("A `tool_use` block needs an `id`.", "messages")
     return {"id": block.id, "function": {"arguments": block.input or {}, "name": block.name or ""}, "type": "function"}
+
+
+def _takes_later_system_messages(templates: ChatTemplates) -> bool:
+    return all(choose_template(templates, has_tools).takes_later_system_messages for has_tools in (False, True))
 
 
 def _system_text(content: str | list[ContentBlock]) -> str:
@@ -190,8 +200,7 @@ def _changed_tools(declared: list[MessagesTool], changes: list[ContentBlock]) ->
 
 
 def _function(tool: MessagesTool) -> Message:
-    schema = tool.input_schema if "type" in tool.input_schema else tool.input_schema | {"type": "object"}
-    function = {"name": tool.name, "description": tool.description, "parameters": schema}
+    function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function | {"strict": tool.strict, "defer_loading": tool.defer_loading}}
 
 

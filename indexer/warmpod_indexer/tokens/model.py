@@ -48,11 +48,11 @@ class ModelTokenizer:
         days_ahead: int = 0,
     ) -> TokenIds:
         """The tokens of a conversation, or of a completion's prompt number `index`. Raises `CannotRender`."""
-        request = rules.as_chat(request, self.templates)
+        request = rules.convert(request, self.templates)
         source = (
             self.render(request, rules, days_ahead=days_ahead) if request.api is Api.CHAT else request.prompts[index]
         )
-        cut = truncation(request, max_model_len, rules)
+        cut = truncation(request, max_model_len)
         return self.finish(request, [self.encode_piece(source)], cut) if isinstance(source, str) else cut.apply(source)
 
     def render(

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 
 from warmpod_indexer.tokens.conversation import parsed_arguments
 from warmpod_indexer.tokens.request import CannotRender, Fields, validated
@@ -23,6 +23,7 @@ class InputItem(Struct, gc=False):
     role: str | None = None
     content: str | list[dict[str, Any]] | None = None
     status: str | None = None
+    phase: str | None = None
     summary: list[dict[str, Any]] | None = None
     encrypted_content: str | None = None
     call_id: str | None = None
@@ -44,7 +45,7 @@ class ResponsesTool(Struct):
 
 
 class _Reasoning(Struct):
-    effort: str | None = None
+    effort: str | UnsetType | None = UNSET
 
 
 class ResponsesBody(Struct):
@@ -54,11 +55,15 @@ class ResponsesBody(Struct):
     reasoning: _Reasoning | None = None
     truncation: str | None = "disabled"
 
+    @property
+    def items(self) -> list[InputItem]:
+        return [InputItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
+
 
 def responses_as_chat(fields: Fields, _: ChatTemplates, *, unknown_tools: tuple[str, ...] = ()) -> Fields:
     """`unknown_tools` lists the types of tool that the engine shows to the model in a way that is not followed here."""
     body = validated(fields, ResponsesBody)
-    items = [InputItem(role="user", content=body.input)] if isinstance(body.input, str) else body.input
+    items = body.items
     if any(tool.type in unknown_tools for tool in body.tools or ()):
         raise CannotRender("One of `tools` is of a type that is not supported.", "tools")
     messages: list[Message] = [{"role": "system", "content": body.instructions}] if body.instructions else []
@@ -70,7 +75,7 @@ def responses_as_chat(fields: Fields, _: ChatTemplates, *, unknown_tools: tuple[
     return {
         "messages": messages,
         "tools": list(_functions(body.tools)) if body.tools else None,
-        "reasoning_effort": body.reasoning.effort if body.reasoning else None,
+        "reasoning_effort": (body.reasoning.effort or None) if body.reasoning else None,
         "chat_template_kwargs": fields.get("chat_template_kwargs"),
         "add_generation_prompt": not continues,
         "continue_final_message": continues,

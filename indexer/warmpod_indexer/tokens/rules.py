@@ -41,8 +41,8 @@ class RenderingRules:
     template_input: Callable[[Fields, ChatTemplates], TemplateInput] = template_input
     """Which template a chat gets, and what that template sees."""
     reads_cache: Callable[[InferenceRequest], bool] = _reads_cache
-    truncates: bool = True
-    """Whether the engine knows `truncate_prompt_tokens`."""
+    ignored_fields: frozenset[str] = frozenset()
+    """Fields that change a prompt elsewhere, and that this engine does not know."""
 
     uses_hub_tokenizer: bool = True
     """False if the engine has a tokenizer of its own, which is then asked unless --tokenizer names another."""
@@ -63,26 +63,32 @@ class RenderingRules:
         }
     )
     """The model types and architectures whose chats the engine builds without their template."""
-    misread_by_tokenize: frozenset[str] = frozenset({"gpt_oss"})
-    """Those of them for which /tokenize uses the template all the same."""
+    misread_by_tokenize: Mapping[Api, frozenset[str]] = field(
+        default_factory=lambda: dict.fromkeys((Api.CHAT, Api.MESSAGES, Api.RESPONSES), frozenset({"gpt_oss"}))
+    )
+    """For each API, those of them whose prompts /tokenize does not give either."""
 
     has_render_routes: bool = True
+    render_route_differs: Callable[[InferenceRequest], bool] = lambda _: False
+    """Whether the render route can give other tokens for a request than the route that answers it."""
     render_flag: str | None = None
     """The engine's flag that turns those routes on, if they are off by default."""
     tokenize_text_body: Callable[[str, bool], Fields] = _tokenize_text_body
-    tokenize_chat_body: Callable[[Fields], Fields] = tokenize_chat_body
+    tokenize_chat_body: Converter = tokenize_chat_body
     template_route: str | None = None
     """The route that turns a chat into text, for an engine whose /tokenize takes only text."""
 
-    def as_chat(self, request: InferenceRequest, templates: ChatTemplates) -> InferenceRequest:
-        """A chat or a completion is returned as it is. Raises `CannotRender`."""
+    def convert(self, request: InferenceRequest, templates: ChatTemplates) -> InferenceRequest:
+        """The request as the engine reads it: a completion, or else a chat. Raises `CannotRender`."""
+        if not self.ignored_fields.isdisjoint(request.fields):
+            request = replace(request, fields=request.fields | dict.fromkeys(self.ignored_fields))
         if request.api is Api.CHAT or request.api is Api.COMPLETIONS:
             return request
         if request.continues_stored_response:
             raise CannotRender("Only the pod that stored the previous response has its text.", "previous_response_id")
-        if (convert := self.converters.get(request.api)) is None:
+        if (converter := self.converters.get(request.api)) is None:
             raise CannotRender(f"How this engine renders {request.api.value} is not known.")
-        return replace(request, api=Api.CHAT, fields=convert(request.fields, templates))
+        return replace(request, api=Api.CHAT, fields=converter(request.fields, templates))
 
 
 DEFAULT_RULES = RenderingRules()

@@ -5,9 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
-from jinja2 import nodes
-
-from warmpod_indexer.tokens.content_format import is_content, loops_over_content
+from warmpod_indexer.tokens.content_format import content_loops, loops_over_content
 from warmpod_indexer.tokens.request import CannotRender, TooLargeToRender
 from warmpod_indexer.tokens.sandbox import DEADLINE, ChatEnvironment, OutOfTime, bare_environment, strftime_now
 
@@ -17,6 +15,7 @@ Message = dict[str, Any]
 MAX_CHARACTERS = 2**23
 # Marks where the final message ends. The space shows whether the template trims it.
 _END_MARK = "END_OF_THE_FINAL_MESSAGE "
+_TRIAL_TEXT = "A_LATER_SYSTEM_MESSAGE"
 
 
 class ChatTemplate:
@@ -26,14 +25,19 @@ class ChatTemplate:
         tree = environment.parse(source)
         self.source = source
         self.wants_parts = loops_over_content(tree)
-        self._loops = [loop.iter for loop in tree.find_all(nodes.For)]
-        self.knows_developer = "'developer'" in source or '"developer"' in source
-        self.takes_later_system_messages = _takes_later_system_messages(source)
+        self.content_loops = content_loops(tree)
+        self._mentions: dict[tuple[str, ...], bool] = {}
+        trial = _with_later_system_message(source)
+        self.takes_later_system_messages = trial is not None
+        self.prints_later_system_messages = _TRIAL_TEXT in (trial or "")
         self._special_tokens = special_tokens
         self._template = environment.with_deadline(source)
 
-    def loops_over_content_of(self, *variables: str) -> bool:
-        return any(is_content(loop, variables) for loop in self._loops)
+    def mentions(self, *words: str) -> bool:
+        """Whether its source holds any of the words. Callers pass a fixed few, so the answers are kept."""
+        if words not in self._mentions:
+            self._mentions[words] = any(word in self.source for word in words)
+        return self._mentions[words]
 
     def render(self, variables: Mapping[str, Any], deadline: float = math.inf, days_ahead: int = 0) -> str:
         """Raises `CannotRender`, or `OutOfTime` once the monotonic clock passes `deadline`."""
@@ -79,13 +83,14 @@ class ChatTemplates:
 NO_TEMPLATES = ChatTemplates({})
 
 
-def _takes_later_system_messages(source: str) -> bool:
-    messages = [{"role": role, "content": "t"} for role in ("system", "user") * 2]
+def _with_later_system_message(source: str) -> str | None:
+    """The trial by which engines find out whether a system message may follow a user's. None if it is refused."""
+    turns = (("system", "t"), ("user", "t"), ("system", _TRIAL_TEXT), ("user", "t"))
+    messages = [{"role": role, "content": text} for role, text in turns]
     try:
-        bare_environment().from_string(source).render(messages=messages, add_generation_prompt=False)
+        return bare_environment().from_string(source).render(messages=messages, add_generation_prompt=False)
     except Exception:  # A template can raise anything.
-        return False
-    return True
+        return None
 
 
 def _with_end_mark(messages: list[Message]) -> list[Message]:

@@ -20,6 +20,7 @@ from warmpod_indexer.tokens.registry import TokenizerRegistry
 from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, check_length, parse_model, parse_request
 from warmpod_indexer.tokens.rules import DEFAULT_RULES
 from warmpod_indexer.tokens.settings import TokenSettings
+from warmpod_indexer.tokens.template import NO_TEMPLATES
 from warmpod_indexer.tokens.truncation import truncation
 
 GroupPrompts = list[tuple[Prompt, Collection[str] | None]]
@@ -133,6 +134,8 @@ def _given(request: InferenceRequest, group: PodGroup) -> _Tokenized | None:
     if not request.prompts or isinstance(ids := request.prompts[0], str):
         return None
     try:
-        return _Tokenized(truncation(request, group.max_model_len, group.rules).apply(ids), "given")
+        return _Tokenized(
+            truncation(group.rules.convert(request, NO_TEMPLATES), group.max_model_len).apply(ids), "given"
+        )
     except CannotRender:
         return None

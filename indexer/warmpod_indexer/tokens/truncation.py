@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.request import CannotRender, InferenceRequest
-from warmpod_indexer.tokens.rules import RenderingRules
 
 
 class Truncation(NamedTuple):
@@ -21,9 +20,9 @@ class Truncation(NamedTuple):
 _NONE = Truncation()
 
 
-def truncation(request: InferenceRequest, max_model_len: int | None, rules: RenderingRules) -> Truncation:
+def truncation(request: InferenceRequest, max_model_len: int | None) -> Truncation:
     length = request.fields.get("truncate_prompt_tokens")
-    if length is None or not rules.truncates:
+    if length is None:
         return _NONE
     side = request.fields.get("truncation_side")
     if type(length) is not int or length < -1:
