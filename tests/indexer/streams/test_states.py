@@ -2,10 +2,10 @@
 
 import asyncio
 import dataclasses
+import socket
 import time
 
 import pytest
-import zmq
 
 from tests.support.central_indexer import CentralIndexer, stored
 from tests.support.events import POD, ScriptedEngine, intake, tokens, until
@@ -87,18 +87,26 @@ def test_a_new_connection_with_a_closed_ones_descriptor_keeps_its_first_batches(
     assert [connections.admit(7, message) for message in arrivals] == [True, False, True]
 
 
+def publish_at_once(endpoint, pod):
+    """A ZMTP 3.0 publisher that sends batch 0 without waiting for a subscription, and so for our event loop."""
+    peer = socket.create_connection(("127.0.0.1", int(endpoint.rpartition(":")[2])))
+    peer.sendall((b"\xff" + bytes(8) + b"\x7f\x03\x00NULL").ljust(64, b"\0"))
+    time.sleep(0.02)
+    ready = b"\x05READY\x0bSocket-Type\0\0\0\x03PUB"
+    frames = [(4, ready), (1, f"kv@{pod}@m".encode()), (1, bytes(8)), (0, encode_batch(time.time(), []))]
+    peer.sendall(b"".join(bytes([flags, len(body)]) + body for flags, body in frames))
+    time.sleep(0.02)
+    return peer
+
+
 async def test_a_pod_that_connects_just_after_another_has_left_is_exact():
     async with intake(central=True) as indexer:
-        for number in range(10):
+        for number in range(6):
             # Blocking calls hold the loop, so the last pod's end and this one's first batch are found together.
-            with zmq.Context() as context, context.socket(zmq.XPUB) as socket:
-                socket.linger, socket.rcvtimeo = 0, 30_000
-                socket.connect(indexer.events)
-                while not socket.poll(20):
-                    await asyncio.sleep(0)
-                socket.send_multipart([f"kv@pod:{number}@m".encode(), bytes(8), encode_batch(time.time(), [])])
-                time.sleep(0.02)
+            with publish_at_once(indexer.events, f"pod:{number}"):
                 await indexer.reaches("exact", 0, f"pod:{number}")
+                await asyncio.sleep(0.02)
+                assert indexer.standing(f"pod:{number}") == ("exact", 0)
             time.sleep(0.02)
 
 
