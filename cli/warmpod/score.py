@@ -201,11 +201,14 @@ def _show_pods(console: Console, pods: Sequence[PodStatus]) -> None:
             pod.blocks,
             pod.block_size,
             pod.seq,
+            f"{pod.engine} {pod.engine_version}".strip() or None,
             ", ".join([*pod.models, *pod.adapters]),
         )
         for pod in pods
     ]
-    console.print(_table(["pod", ">rank", "state", "healthy", ">blocks", ">block size", ">seq", "models"], rows))
+    console.print(
+        _table(["pod", ">rank", "state", "healthy", ">blocks", ">block size", ">seq", "engine", "models"], rows)
+    )
 
 
 def _show_explanation(console: Console, why: Explanation) -> None:

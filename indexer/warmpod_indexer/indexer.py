@@ -68,6 +68,8 @@ class Indexer:
                 state=cache.state,
                 seq=cache.seq,
                 healthy=pods[cache.pod].healthy if cache.pod in pods else None,
+                engine=cache.engine.name if cache.pod in pods and pods[cache.pod].models else "",
+                engine_version=cache.engine.version or "",
                 models=list(cache.names.base_names),
                 adapters=cache.names.adapters,
                 blocks=cache.blocks,
@@ -96,6 +98,8 @@ class Indexer:
     def _on_change(self, pod: Pod, change: Change) -> None:
         if change in (Change.ADDED, Change.SOURCES):
             self._streams.add_pod(pod.spec)
+        if change in (Change.ENGINE, Change.SOURCES):
+            self._index.set_engine(pod.id, pod.engine)
         if change in (Change.HEALTHY, Change.EJECTED, Change.SOURCES):
             self._streams.set_healthy(pod.id, pod.healthy)
         if change in (Change.MODELS, Change.SOURCES) and pod.models:

@@ -28,6 +28,9 @@ class PodStatus(msgspec.Struct, kw_only=True):
     adapters: list[str] = []
     blocks: int = 0
     block_size: int | None = None
+    engine: str = ""
+    """`vllm`, `sglang`, `llama.cpp`, `warmpod`, or `openai` for any other. Empty until the pod has answered."""
+    engine_version: str = ""
     cause: str = ""
     """Why the state is not `exact`, in a sentence for people. Empty if it is."""
     remedy: str = ""

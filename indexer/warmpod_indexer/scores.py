@@ -16,7 +16,7 @@ class PodState(StrEnum):
     PARTIAL = "partial"
     """What is listed is there, and more may be."""
     ESTIMATED = "estimated"
-    """It publishes no events, so its cache is guessed from what was routed to it."""
+    """A guess: from what was routed to it, or from events that do not show all that a hit needs."""
 
 
 class PodScore(msgspec.Struct, gc=False):

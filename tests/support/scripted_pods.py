@@ -98,7 +98,18 @@ class ScriptedPod:
     """Every inference request, on whichever pod of a group, takes the next act of their common script."""
 
     def __init__(
-        self, script, seen, models=("demo",), adapters=(), options="", metrics="", root="demo", tls=None, context=None
+        self,
+        script,
+        seen,
+        models=("demo",),
+        adapters=(),
+        options="",
+        metrics="",
+        root="demo",
+        tls=None,
+        context=None,
+        owner=None,
+        pages=None,
     ):
         self.id = free_address()
         self.spec = f"{'https' if tls else 'http'}://{self.id}{options}"
@@ -106,6 +117,9 @@ class ScriptedPod:
         self.context = context
         self.health = self.unscripted = answer
         self.frozen = False
+        self.pages = pages or {}
+        """More JSON pages, by path."""
+        self.owner = owner
         self.metrics = metrics
         self._script, self._seen, self._tls = script, seen, tls
         self._runner = None
@@ -129,9 +143,14 @@ class ScriptedPod:
             return await self.health(request)
         if request.raw_path == "/metrics":
             return web.Response(text=self.metrics)
+        if request.raw_path in self.pages:
+            return web.json_response(self.pages[request.raw_path])
         if request.raw_path == "/v1/models":
             adapters = [{"id": name, "parent": self.models[0], "root": f"/adapters/{name}"} for name in self.adapters]
-            bases = [{"id": name, "root": self.root, "max_model_len": self.context} for name in self.models]
+            bases = [
+                {"id": name, "owned_by": self.owner, "root": self.root, "max_model_len": self.context}
+                for name in self.models
+            ]
             return web.json_response({"data": bases + adapters})
         if request.method == "GET" or request.path.endswith(("/tokenize", "/render")):
             raise web.HTTPNotFound

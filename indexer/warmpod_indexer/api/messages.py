@@ -85,6 +85,8 @@ def read_pods(answer: pb.ListPodsResponse) -> list[PodStatus]:
             state=_STATES.get(pod.state, PodState.PARTIAL),
             seq=pod.seq if pod.HasField("seq") else None,
             healthy=pod.healthy if pod.HasField("healthy") else None,
+            engine=pod.engine,
+            engine_version=pod.engine_version,
             cause=pod.cause,
             remedy=pod.remedy,
             models=list(pod.models),

@@ -8,11 +8,14 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 from warmpod_indexer.engines.gauges import MetricNames
+from warmpod_indexer.engines.slots import SlotLayout
 from warmpod_indexer.pods import Catalog, EngineLoad, PodSpec
 from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
 from warmpod_proto.runtime.addresses import Address, Endpoint
 
 ANY_HOST = ("*", "0.0.0.0", "::")
+# A publisher that has not said what it is may be known only from its events. SGLang gives its tiers these names.
+_TREE_TIERS = ("cpu_pinned", "disk", "external")
 _ROUTES_WITHOUT_KV_CACHE = ("/tokenize", "/detokenize", "/v1/messages/count_tokens", "/v1/audio/", "/v1/images/")
 
 
@@ -74,6 +77,8 @@ class Engine:
     events: EventConfig | None = None
     unannounced_state: str | None = None
     """What a hit needs that its events do not show. Scores are then upper bounds."""
+    slots: SlotLayout | None = None
+    """Set if its cache is made of slots, and not of blocks."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
@@ -95,6 +100,17 @@ class Engine:
     def read_load(self, page: bytes, now: float) -> EngineLoad:
         """Reads the answer of `load_path`. Raises `ValueError` if it is not such a page."""
         raise ValueError("no load page")
+
+    def is_tree_tier(self, medium: str) -> bool:
+        """Whether an offload tier is a level of the engine's own radix tree, rather than a connector's store.
+
+        Such a tier is announced and hit page by page, like the GPU. Its events name an owner only for others' caches.
+        """
+        return medium in _TREE_TIERS
+
+    def is_emptied_by_clear(self, medium: str) -> bool:
+        """Whether an offload tier is known to be empty after `AllBlocksCleared`. A radix tree's host memory is."""
+        return medium == _TREE_TIERS[0] and self.is_tree_tier(medium)
 
     def adapter_model(self, base: str, adapter: str) -> str | None:
         """The `model` that selects an adapter which `/v1/models` lists as `adapter`. None leaves the client's."""
@@ -123,6 +139,16 @@ class Engine:
         found = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?", self.version or "")
         numbers = tuple(int(number or 0) for number in found.groups()) if found else ()
         return numbers >= release if numbers > (0, 1, 0) else None
+
+    def with_rank_ports(self, spec: PodSpec) -> PodSpec:
+        """A rank adds its global number to the ports in its flags, which `spec` may give without that number."""
+
+        def moved(given: Endpoint | None, reported: Endpoint | None) -> Endpoint | None:
+            lacks_number = given and reported and reported.address.port == given.address.port + spec.first_rank
+            return given.for_rank(spec.first_rank) if given and lacks_number else given
+
+        config = self.events or EventConfig(None)
+        return replace(spec, events=moved(spec.events, config.endpoint), replay=moved(spec.replay, config.replay))
 
     def with_event_sources(self, spec: PodSpec) -> PodSpec:
         """`spec` with the endpoints that the engine binds. One that was given is kept."""

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Annotated, Self
 
 import msgspec
 
 from warmpod_indexer.engines.base import Advice, Engine
 from warmpod_indexer.engines.gauges import MetricNames, Quantity
 from warmpod_indexer.engines.pages import decode, printable_version
+from warmpod_indexer.engines.slots import SlotLayout
 from warmpod_indexer.pods import EngineLoad
 from warmpod_indexer.tokens.rules import RenderingRules
 
@@ -19,6 +20,7 @@ _CLIENT_ERROR = re.compile(
     rb"|(?:image|audio|video) input is not supported|[^{}]{0,60}While executing|Error: Jinja Exception)"
 )
 _ERROR_BYTES = 1024
+_DEFAULT_SLOTS, _MAX_SLOTS = 4, 256
 # Its tokenizer and its template lie in the GGUF file, and it has a Jinja of its own, so it is asked for its tokens.
 _RENDERING = RenderingRules(
     converters={},
@@ -36,7 +38,7 @@ _RENDERING = RenderingRules(
 
 
 class _Props(msgspec.Struct):
-    total_slots: int
+    total_slots: Annotated[int, msgspec.Meta(ge=1, le=_MAX_SLOTS)]
     build_info: str | None = None
 
 
@@ -60,15 +62,15 @@ class LlamaCpp(Engine):
         hit_rule="A sliding-window or recurrent model resumes only from checkpoints. Start the server with --swa-full.",
     )
 
-    slots: int | None = None
-
     @property
     def rendering(self) -> RenderingRules:
         return _RENDERING
 
     def read(self, path: str, page: bytes) -> Self:
         props = decode(page, _Props)
-        return replace(self, version=printable_version(props.build_info), slots=props.total_slots, block_size=1)
+        # With no --parallel, the slots share one KV buffer, and idle ones are cleared. The page does not tell which.
+        slots = SlotLayout(props.total_slots, clears_idle=props.total_slots == _DEFAULT_SLOTS)
+        return replace(self, version=printable_version(props.build_info), slots=slots, block_size=1)
 
     def read_load(self, page: bytes, now: float) -> EngineLoad:
         return EngineLoad(now, running=sum(slot.is_processing for slot in decode(page, list[_SlotState])))

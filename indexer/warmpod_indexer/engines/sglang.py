@@ -101,6 +101,9 @@ class Sglang(Engine):
             unannounced_state=_unannounced_state(info),
         )
 
+    def is_tree_tier(self, medium: str) -> bool:
+        return True
+
     def adapter_model(self, base: str, adapter: str) -> str:
         """The base model would answer to the bare name."""
         return f"{base}:{adapter}"

@@ -10,7 +10,7 @@ import msgspec
 from warmpod_indexer.engines.base import Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity, label, label_count
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
-from warmpod_indexer.pods import MAX_RANKS, PodSpec
+from warmpod_indexer.pods import MAX_RANKS
 from warmpod_indexer.tokens.conversation import template_input
 from warmpod_indexer.tokens.messages_api import messages_as_chat
 from warmpod_indexer.tokens.request import Api, InferenceRequest
@@ -127,14 +127,9 @@ class Vllm(Engine):
         events = EventConfig(endpoint, endpoint_or_none(first.replay_endpoint), binds, first.topic, ranks)
         return replace(self, publishes=True, events=events, ranks=len(sources))
 
-    def with_event_sources(self, spec: PodSpec) -> PodSpec:
-        """A rank adds its global number to the ports in --kv-events-config, which `spec` may give as they are."""
-        reported, offset = self.events and self.events.endpoint, spec.first_rank
-        if spec.events and reported and reported.address.port == spec.events.address.port + offset:
-            return replace(
-                spec, events=spec.events.for_rank(offset), replay=spec.replay and spec.replay.for_rank(offset)
-            )
-        return super().with_event_sources(spec)
+    def is_tree_tier(self, medium: str) -> bool:
+        """Its connectors' tiers never are, whatever a connector calls them."""
+        return False
 
     def adapter_model(self, base: str, adapter: str) -> str:
         return adapter

@@ -240,8 +240,9 @@ class PodMonitor:
             self._notify(self.pod, Change.ENGINE)
 
     def _update_sources(self) -> None:
-        pod, spec = self.pod, replace(self.given, first_rank=self._first_rank)
-        if spec.events or self._settings.finds_event_sources:
+        pod = self.pod
+        spec = pod.engine.with_rank_ports(replace(self.given, first_rank=self._first_rank))
+        if self._settings.finds_event_sources:
             spec = pod.engine.with_event_sources(spec)
         if spec != pod.spec:
             if spec.events != pod.spec.events:
@@ -267,7 +268,8 @@ class PodMonitor:
             gauges = None
         if gauges and gauges.first_rank is not None:
             self._first_rank = gauges.first_rank
-        self._update_sources()
+        if not pod.healthy or self._first_rank != pod.spec.first_rank:
+            self._update_sources()
         if gauges is None:
             self._asleep &= not self._routes.lacks("/metrics")
             return

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import msgspec
 
+from warmpod_indexer.engines import Engine
 from warmpod_indexer.index.adoption import Adoptions, FindPrefix
 from warmpod_indexer.index.dump import Dump, DumpedTable, DumpError, decode_dump
 from warmpod_indexer.index.events import GPU, Clear, Event, Removal, Store, decode_batch
@@ -56,11 +57,22 @@ class PodCache:
     @property
     def state(self) -> PodState:
         state = self.stream_state
+        if self.tables.engine.unannounced_state and state is not PodState.RECOVERING:
+            return PodState.ESTIMATED  # Its scores are upper bounds, and `partial` promises lower ones.
         return state if (self.complete and self._understood) or state is not PodState.EXACT else PodState.PARTIAL
 
     @state.setter
     def state(self, state: PodState) -> None:
         self.stream_state = state
+
+    @property
+    def engine(self) -> Engine:
+        return self.tables.engine
+
+    @engine.setter
+    def engine(self, engine: Engine) -> None:
+        self.tables.engine = engine
+        self.tables.mark_changed()
 
     @property
     def model(self) -> str | None:
@@ -97,7 +109,7 @@ class PodCache:
 
     def apply(self, payload: Payload, find_prefix: FindPrefix | None = None) -> Applied:
         """Applies one batch, whatever its bytes are. An event that cannot be used costs only itself."""
-        timestamp, events = decode_batch(payload)
+        timestamp, events = decode_batch(payload, self.engine)
         applied = Applied(timestamp)
         if self._removed:
             return applied
@@ -230,7 +242,7 @@ class PodCache:
         placed: Iterator[bytes] = iter(())
         if stores and self.layout.unit:
             exact = self.complete and self.stream_state is PodState.EXACT
-            resolver = KeyResolver(self.layout, self.tables.all, self.names.root, exact)
+            resolver = KeyResolver(self.layout, self.tables, self.names.root, exact)
             placed = iter(resolver.place(stores))
             self.complete = self.complete and not resolver.guessed
         for event in events:

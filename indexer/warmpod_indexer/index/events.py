@@ -8,13 +8,13 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 
 from warmpod_indexer import kernel
+from warmpod_indexer.engines import Engine
 from warmpod_indexer.index.faults import Fault
 from warmpod_indexer.index.slices import SLICE_BYTES
 from warmpod_indexer.keys import Label, media_label, salt_label
 from warmpod_proto.kv.framing import Payload
 
 GPU = "gpu"
-SGLANG_MEDIA = frozenset({"cpu_pinned", "disk", "external"})
 MAX_BLOCK_SIZE = 1 << 20
 MAX_LOOKAHEAD = 256
 _SHORT_EVENT_BYTES = 128
@@ -144,7 +144,7 @@ _decode_timestamp = msgspec.msgpack.Decoder(float).decode
 _UNREADABLE = (ValueError, OverflowError, RecursionError, TypeError)
 
 
-def decode_batch(payload: Payload) -> tuple[float | None, list[Event]]:
+def decode_batch(payload: Payload, engine: Engine) -> tuple[float | None, list[Event]]:
     """The batch's timestamp and events. What cannot be read becomes a `Fault` in its place."""
     try:
         raw_timestamp, parts = kernel.split_batch(payload)
@@ -154,7 +154,7 @@ def decode_batch(payload: Payload) -> tuple[float | None, list[Event]]:
     events: list[Event] = []
     for part in parts:
         try:
-            events.append(_event(*part))
+            events.append(_event(engine, *part))
         except _TooManyExtraKeys:
             events.append(Fault.LIMIT)
         except _UNREADABLE:
@@ -176,12 +176,20 @@ def batch_timestamp(payload: Payload) -> float | None:
 
 
 def _event(
-    rest: bytes, hashes: bytes | None, parent: int | None, tokens: bytes | None, after: int | None, merged: int
+    engine: Engine,
+    rest: bytes,
+    hashes: bytes | None,
+    parent: int | None,
+    tokens: bytes | None,
+    after: int | None,
+    merged: int,
 ) -> Event:
     header = _removal_header(rest) if tokens is None and len(rest) <= _SHORT_EVENT_BYTES else _header(rest)
     if not isinstance(header, tuple):
         return header
     fields, place = header
+    if place.owner and (place.medium == GPU or engine.is_tree_tier(place.medium)):
+        return Fault.FOREIGN
     if hashes is None:
         return Fault.MALFORMED_EVENT
     if isinstance(fields, _Removed):
@@ -223,8 +231,7 @@ def _header(rest: bytes) -> tuple[_Stored | _Removed, Place] | Clear | Fault:
     medium, owner = (fields.medium or GPU).lower(), ""
     if isinstance(fields, _StoredMap | _RemovedMap):
         owner = fields.ownership or ""
-        # vLLM's owners are offload tiers that it reads from. SGLang's are caches that are not the engine's.
-        if (fields.locality or "local").lower() != "local" or (owner and (medium == GPU or medium in SGLANG_MEDIA)):
+        if (fields.locality or "local").lower() != "local":
             return Fault.FOREIGN
     return fields, Place(medium, owner, fields.group_idx or 0)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from warmpod_indexer.index.events import GPU, SGLANG_MEDIA, Place
+from warmpod_indexer.index.events import GPU, Place
 from warmpod_indexer.index.layout import Group, Layout
 from warmpod_indexer.index.tables import CacheTables
 
@@ -139,7 +139,7 @@ def _tier(medium: str, owner: str, layout: Layout, tables: CacheTables) -> Tier:
             )
     rules.sort(key=lambda rule: rule.blocks_needed is not None)
     chunk = math.lcm(layout.alignment, tables.chunks.get((medium, owner)) or 1, *(rule.block_size for rule in rules))
-    return Tier(_TIERS.get(medium, medium), rules, chunk, medium == GPU or medium in SGLANG_MEDIA)
+    return Tier(_TIERS.get(medium, medium), rules, chunk, medium == GPU or tables.engine.is_tree_tier(medium))
 
 
 def _end_of_run(runs: Runs, position: int) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from operator import attrgetter
 from typing import NamedTuple
 
+from warmpod_indexer.engines import Engine
 from warmpod_indexer.index.cache import PodCache
 from warmpod_indexer.index.events import GPU
 from warmpod_indexer.index.faults import Fault
@@ -51,6 +52,7 @@ class Index:
         self._shared = SharedTables(max_blocks)
         self._caches: dict[str, dict[int, PodCache]] = {}
         self._models: dict[str, ServedModels] = {}
+        self._engines: dict[str, Engine] = {}
         self._plans: dict[str, _Plan] = {}
         self._rules: dict[PodCache, HitRules] = {}
         self._planned_at = -1
@@ -69,7 +71,7 @@ class Index:
         ranks = self._caches.setdefault(pod, {})
         if rank not in ranks:
             ranks[rank] = PodCache(pod, rank, ModelNames(model, self._models.get(pod)), self._shared)
-            self._shared.version += 1
+            ranks[rank].engine = self._engines.get(pod) or Engine()
         elif model is not None:
             ranks[rank].model = model
         return ranks[rank]
@@ -91,6 +93,14 @@ class Index:
             self._caches.pop(pod, None)
         if rank is None:
             self._models.pop(pod, None)
+            self._engines.pop(pod, None)
+
+    def set_engine(self, pod: str, engine: Engine) -> None:
+        """Says by whose rules the pod's events are read."""
+        if self._engines.get(pod) != engine:
+            self._engines[pod] = engine
+            for cache in self.caches(pod):
+                cache.engine = engine
 
     def set_models(self, pod: str, models: ServedModels) -> None:
         """Says what the pod's `/v1/models` lists. Until then, its topic and events tell what it serves."""

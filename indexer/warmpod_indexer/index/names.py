@@ -35,7 +35,7 @@ class ModelNames:
         if model in self.base_names:
             return True, None
         adapters = self.served.adapters if self.served else self.adapter_ids
-        # SGLang also takes `<base>:<adapter>`.
+        # A caller of the scoring API may name an adapter as `<base>:<adapter>`.
         for name in (model, *(model.removeprefix(f"{base}:") for base in self.base_names)):
             if name in adapters:
                 return True, name

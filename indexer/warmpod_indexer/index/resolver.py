@@ -7,8 +7,9 @@ from array import array
 from collections.abc import Callable, Sequence
 
 from warmpod_indexer import kernel
-from warmpod_indexer.index.events import GPU, SGLANG_MEDIA, Store
+from warmpod_indexer.index.events import GPU, Store
 from warmpod_indexer.index.layout import Layout
+from warmpod_indexer.index.tables import CacheTables
 from warmpod_indexer.keys import block_keys, every, words
 
 _MAX_PASSES = 8
@@ -20,13 +21,11 @@ def has_gaps(keys: bytes) -> bool:
 
 
 class KeyResolver:
-    def __init__(
-        self, layout: Layout, tables: Sequence[kernel.BlockTable], root: Callable[[str | None], int], exact: bool
-    ) -> None:
+    def __init__(self, layout: Layout, tables: CacheTables, root: Callable[[str | None], int], exact: bool) -> None:
         self.guessed = False
         """Whether a block was placed at its most likely position, which no known hash confirms."""
         self._layout = layout
-        self._tables = tables
+        self._tables, self._engine = tables.all, tables.engine
         self._root = root
         self._exact = exact
         self._chains: list[bytes] = []
@@ -65,7 +64,7 @@ class KeyResolver:
         if not store.dense:
             return self._around_anchors(store, array("Q", known))
         # A first block that is not known from the GPU may be a salted one whose store was missed.
-        if store.parent is None and not self._exact and store.place.medium not in SGLANG_MEDIA:
+        if store.parent is None and not self._exact and not self._engine.is_tree_tier(store.place.medium):
             return known
         computed = self._from_tokens(store)
         if not computed or any(key and key != other for key, other in zip(words(known), words(computed), strict=True)):

@@ -5,7 +5,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from warmpod_indexer import kernel
-from warmpod_indexer.index.events import GPU, SGLANG_MEDIA, Place, Store
+from warmpod_indexer.engines import Engine
+from warmpod_indexer.index.events import GPU, Place, Store
 from warmpod_indexer.index.faults import Fault
 from warmpod_indexer.index.layout import MAX_GROUPS, Group, Layout
 
@@ -53,6 +54,7 @@ class CacheTables:
 
     def __init__(self, shared: SharedTables) -> None:
         self._shared = shared
+        self.engine = Engine()
         self.by_place: dict[Place, SizedTable] = {}
         self.all: list[kernel.BlockTable] = []
         self.chunks: dict[tuple[str, str], int] = {}
@@ -88,10 +90,10 @@ class CacheTables:
         return sized.blocks
 
     def may_outlive_a_clear(self, all_listed: bool) -> bool:
-        """A clear does not say whether offload tiers went too. Only SGLang's host memory always does."""
+        """A clear does not say whether offload tiers went too."""
         media = [place.medium for place, sized in self.by_place.items() if len(sized.blocks)]
         media += [] if all_listed else [medium for medium, _ in self.chunks]
-        return any(medium not in (GPU, "cpu_pinned") for medium in media)
+        return any(medium != GPU and not self.engine.is_emptied_by_clear(medium) for medium in media)
 
     def open(self, place: Place, block_size: int, unit: int) -> SizedTable:
         sized = self.by_place[place] = SizedTable(
@@ -111,11 +113,12 @@ class CacheTables:
             self.close(place)
 
     def _learn_chunk(self, store: Store, group: Group | None, size: int) -> None:
-        """vLLM describes one whole chunk in each store. A placeholder, or a page of SGLang's, stands alone."""
+        """A connector describes one whole chunk in each store. A placeholder, or a radix tree's page, stands alone."""
         tier = store.place[:2]
         if (group and not group.needs_all) or (tier not in self.chunks and len(self.chunks) == MAX_TABLES):
             return
-        listed = len(store.hashes) // 8 // store.merged if store.tokens and tier[0] not in SGLANG_MEDIA else 1
+        stands_alone = not store.tokens or self.engine.is_tree_tier(store.place.medium)
+        listed = 1 if stands_alone else len(store.hashes) // 8 // store.merged
         chunk = math.gcd(self.chunks.get(tier, 0), size * listed if store.block_size else 0)
         if chunk != self.chunks.get(tier):
             self.chunks[tier] = chunk

@@ -163,6 +163,8 @@ class Streams:
             self._metrics.refuse(pod)
             log.warning(f"Ignored events with the topic %r: {pod.value}", topic[:200])
             return None
+        if spec := self._directory.specs.get(pod):
+            rank = spec.local_rank(rank)
         return self._subscriptions.get(pod, {}).get(rank) or self._open(pod, rank)
 
     def _open(self, pod: str, rank: int) -> Subscription | None:

@@ -33,7 +33,7 @@ class _PodStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PodState.Val
     POD_STATE_PARTIAL: _PodState.ValueType  # 3
     """What is listed is there, and more may be."""
     POD_STATE_ESTIMATED: _PodState.ValueType  # 4
-    """It publishes no events."""
+    """It publishes no events, or none that show all that a hit needs."""
 
 class PodState(_PodState, metaclass=_PodStateEnumTypeWrapper): ...
 
@@ -45,7 +45,7 @@ POD_STATE_RECOVERING: PodState.ValueType  # 2
 POD_STATE_PARTIAL: PodState.ValueType  # 3
 """What is listed is there, and more may be."""
 POD_STATE_ESTIMATED: PodState.ValueType  # 4
-"""It publishes no events."""
+"""It publishes no events, or none that show all that a hit needs."""
 Global___PodState: _TypeAlias = PodState  # noqa: Y015
 
 @_typing.final
@@ -313,6 +313,8 @@ class PodStatus(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    ENGINE_FIELD_NUMBER: _builtins.int
+    ENGINE_VERSION_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
     pod: _builtins.str
@@ -323,6 +325,9 @@ class PodStatus(_message.Message):
     """Unset for a pod known only from its events, which is never dialled."""
     blocks: _builtins.int
     block_size: _builtins.int
+    engine: _builtins.str
+    """As the pod says of itself. Both may be empty."""
+    engine_version: _builtins.str
     cause: _builtins.str
     """Why the state is not exact, and what to do about it. Both are sentences for people, and empty if it is exact."""
     remedy: _builtins.str
@@ -344,12 +349,14 @@ class PodStatus(_message.Message):
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         blocks: _builtins.int = ...,
         block_size: _builtins.int | None = ...,
+        engine: _builtins.str = ...,
+        engine_version: _builtins.str = ...,
         cause: _builtins.str = ...,
         remedy: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "block_size", b"block_size", "healthy", b"healthy", "seq", b"seq"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "adapters", b"adapters", "block_size", b"block_size", "blocks", b"blocks", "cause", b"cause", "healthy", b"healthy", "models", b"models", "pod", b"pod", "rank", b"rank", "remedy", b"remedy", "seq", b"seq", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "adapters", b"adapters", "block_size", b"block_size", "blocks", b"blocks", "cause", b"cause", "engine", b"engine", "engine_version", b"engine_version", "healthy", b"healthy", "models", b"models", "pod", b"pod", "rank", b"rank", "remedy", b"remedy", "seq", b"seq", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__block_size: _TypeAlias = _typing.Literal["block_size"]  # noqa: Y015
     _WhichOneofArgType__block_size: _TypeAlias = _typing.Literal["_block_size", b"_block_size"]  # noqa: Y015

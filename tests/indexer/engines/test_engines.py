@@ -111,8 +111,8 @@ def test_vllm_s_ranks_are_numbered_within_their_pod(first):
     assert ({rank: load.running for rank, load in gauges.load.items()}, gauges.first_rank) == ({0: 5, 1: 6}, first)
 
 
-def vllm_spec(sources, spec=POD):
-    return Vllm().read("/kv_event_sources", encoded(sources)).with_event_sources(spec)
+def vllm_spec(sources):
+    return Vllm().read("/kv_event_sources", encoded(sources)).with_event_sources(POD)
 
 
 def test_vllm_sources_give_ports_and_ranks():
@@ -125,7 +125,8 @@ def test_vllm_sources_give_ports_and_ranks():
 @pytest.mark.parametrize(("events", "replay"), [(5557, 5657), (5559, 5659)])
 def test_a_later_rank_is_dialled_where_it_binds_whichever_port_was_given(events, replay):
     given = PodSpec.parse(f"{POD.url},events=tcp://10.0.0.5:{events},replay=tcp://10.0.0.5:{replay}")
-    spec = vllm_spec({2: {"endpoint": "tcp://*:5559"}}, replace(given, first_rank=2))
+    sources = {2: {"endpoint": "tcp://*:5559", "replay_endpoint": "tcp://*:5659"}}
+    spec = Vllm().read("/kv_event_sources", encoded(sources)).with_rank_ports(replace(given, first_rank=2))
     assert (spec.events.address.port, spec.replay.address.port) == (5559, 5659)
 
 

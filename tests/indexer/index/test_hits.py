@@ -5,6 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.indexer.index.publisher import FULL, TOKENS, Publisher, placeholder, prompt, removed, stored
+from warmpod_indexer.engines.sglang import Sglang
+from warmpod_indexer.engines.vllm import Vllm
+from warmpod_indexer.index import Fault
 from warmpod_indexer.scores import PodState
 
 MAMBA = {"group_idx": 1, "kv_cache_spec_kind": "mamba"}
@@ -83,6 +86,18 @@ def test_a_chunk_counts_only_if_all_of_it_is_gained(pod):
 def test_sglang_host_pages_are_not_chunks(pod):
     pod.send(stored([1, 2, 3]), stored([1, 2, 3], medium="CPU_PINNED"), removed(3))
     assert (pod.score(13).tiers, pod.hit(12)) == ({"gpu": 8, "cpu": 4}, 8)
+
+
+@pytest.mark.parametrize(
+    ("engine", "medium", "hit"),
+    [(Sglang(), "CPU", 8), (Sglang(), "DISK", 8), (Vllm(), "CPU", 12), (Vllm(), "DISK", 12)],
+)
+def test_a_tier_follows_its_engine_s_rules_however_it_is_spelled(pod, engine, medium, hit):
+    pod.index.set_engine("pod", engine)
+    pod.send(stored([1, 2, 3]), stored([1, 2, 3], medium=medium), removed(1, 2, 3))
+    assert pod.hit(12) == hit
+    faults = pod.send(stored([1], medium=medium, ownership="other")).faults
+    assert faults == ([Fault.FOREIGN] if engine.name == "sglang" else [])
 
 
 def test_a_clear_empties_offload_tiers_that_may_have_survived(pod):

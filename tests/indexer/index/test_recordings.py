@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import recordings
 from tests.support.recordings import Batch
+from warmpod_indexer.engines.sglang import Sglang
 from warmpod_indexer.index import Fault, Index
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.scores import PodState
@@ -77,6 +78,17 @@ def test_no_score_is_too_high_after_a_gap(period):
 def test_a_model_with_windows_only_is_predicted_but_not_called_exact():
     index, errors = replay("sched_0.35.0_x_swa_only")
     assert (set(errors), index.get("pod").state) == ({0}, PodState.PARTIAL)
+
+
+@pytest.mark.parametrize(("name", "too_high"), [("swa", 11), ("mamba", 23)])
+def test_sglang_s_hybrid_models_get_upper_bounds_and_say_so(name, too_high):
+    def recognise(index, _):
+        index.set_engine("pod", Sglang().read("/server_info", recordings.sglang_server_info(name)))
+        return True
+
+    index, errors = replay(f"sglang_1.0.1_x_{name}", before_probe=recognise)
+    assert (min(errors), len(errors) - errors.count(0), len(errors)) == (0, too_high, 51)
+    assert index.get("pod").state is PodState.ESTIMATED
 
 
 def test_partial_entries_give_a_lower_bound_and_say_so():

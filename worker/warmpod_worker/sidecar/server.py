@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-from warmpod_indexer import keys
+from warmpod_indexer import engines, keys
 from warmpod_indexer.engines.pages import served_models
 from warmpod_indexer.fleet.calls import EngineCalls, EngineError
 from warmpod_indexer.index import Index
@@ -111,6 +111,7 @@ async def _follow_models(calls: EngineCalls, url: str, index: Index, pod: str, r
         for rank in ranks:
             rank.subscription.set_engine_up(models is not None)
         if models is not None:
+            index.set_engine(pod, (engines.by_owner(models.owner) or engines.Engine)())
             set_models(index, pod, models, [rank.subscription for rank in ranks])
         await asyncio.sleep(_MODELS_SECONDS if models else _FIRST_MODELS_SECONDS)
 

@@ -10,6 +10,15 @@ class Diagnosis(Enum):
         "No KV events have arrived from this pod, so its cache is guessed from what was routed to it.",
         f"If the engine can publish KV events, turn them on. {_DOCTOR}",
     )
+    CANNOT_PUBLISH = (
+        "Its engine has no KV events, so its cache is guessed from what was routed to it.",
+        "Nothing needs doing. The guess is best if all its requests pass through one router.",
+    )
+    UNANNOUNCED_STATE = (
+        "Its model has a sliding window or a Mamba state, which this engine's events do not show. "
+        "Its scores are upper bounds.",
+        "Nothing needs doing: conversations still stay on their pod. warmpod doctor tells more.",
+    )
     EVENTS_UNREACHABLE = (
         "Its events port cannot be reached.",
         f"If the engine is up, check events= in --pod, or --pod-events-port. {_DOCTOR}",

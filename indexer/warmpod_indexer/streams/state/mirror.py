@@ -157,7 +157,11 @@ class Mirror:
         self.show(self.hidden)
 
     def note_outcome(self, predicted: int, reported: int) -> None:
-        before = self._predictions.diagnosis
+        engine, before = self.cache.engine, self._predictions.diagnosis
+        if engine.unannounced_state:
+            return
+        if engine.event_delay_steps and predicted:
+            reported = min(reported, predicted)  # A chat's next turn can hit the last answer before that is published.
         self._predictions.add(predicted, reported)
         if self._predictions.diagnosis is not before:
             if before is None:
@@ -193,8 +197,12 @@ class Mirror:
             return None
         if self._delivery_faults:
             return next(fault for fault in Diagnosis if fault in self._delivery_faults)
-        if state is not PodState.PARTIAL:
-            return Diagnosis.CATCHING_UP if state is PodState.RECOVERING else Diagnosis.NO_EVENTS
+        if state is PodState.RECOVERING:
+            return Diagnosis.CATCHING_UP
+        if state is PodState.ESTIMATED:
+            if self.heard:
+                return Diagnosis.UNANNOUNCED_STATE
+            return Diagnosis.NO_EVENTS if self.cache.engine.can_publish else Diagnosis.CANNOT_PUBLISH
         if not self.source_exact:
             return Diagnosis.SIDECAR_NOT_EXACT
         if not self.exact:
