@@ -16,7 +16,7 @@ from warmpod_indexer.pods import MAX_RANKS, EngineLoad
 
 _STARTED_AT = b"process_start_time_seconds"
 _LARGEST = 2.0**53
-_SLICE_BYTES = 128 * 1024
+_SLICE_BYTES = 64 * 1024
 
 
 class Quantity(Enum):

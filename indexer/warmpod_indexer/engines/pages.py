@@ -11,7 +11,7 @@ _Page = TypeVar("_Page")
 
 # Decoding time goes by the number of values. vLLM's listing of 16,384 adapters is within both limits.
 _MAX_OBJECTS, _MAX_VALUES = 40_000, 400_000
-_MAX_VERSION_LENGTH = 40
+_MAX_VERSION_LENGTH, _MAX_ENDPOINT_LENGTH = 40, 300
 
 
 class _LlamaCppMeta(msgspec.Struct, gc=False):
@@ -62,7 +62,7 @@ def served_models(page: bytes) -> ServedModels | None:
 
 def endpoint_or_none(text: str | None) -> Endpoint | None:
     try:
-        return Endpoint.parse(text or "")
+        return Endpoint.parse(text) if text and len(text) <= _MAX_ENDPOINT_LENGTH else None
     except ValueError:
         return None
 

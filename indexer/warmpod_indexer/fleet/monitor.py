@@ -27,6 +27,8 @@ _FIRST_RETRY_SECONDS = 0.1
 _RECHECK_SECONDS = 0.25
 # The engine's own pages are read at doubling pauses, up to this many intervals of /v1/models.
 _LONGEST_PAGES_PAUSE = 12
+# A huge /metrics page may take a tenth of this process's time.
+_REST_PER_SECOND_PARSED = 9
 _ASLEEP = "its engine is asleep"
 
 
@@ -290,9 +292,10 @@ class PodMonitor:
     async def _fetch_gauges(self) -> Gauges | None:
         engine = self.pod.engine
         if not self._routes.lacks("/metrics") and (reply := await self._routes.get("/metrics")).status == 200:
-            reader, now = GaugeReader(engine.metrics), time.monotonic()
+            reader, now, resumed = GaugeReader(engine.metrics), time.monotonic(), time.thread_time()
             for _ in reader.read(reply.body):
-                await asyncio.sleep(0)
+                await asyncio.sleep(_REST_PER_SECOND_PARSED * (time.thread_time() - resumed))
+                resumed = time.thread_time()
             return reader.gauges(now)
         if engine.load_path and (page := await self._routes.page(engine.load_path)):
             with contextlib.suppress(ValueError):
