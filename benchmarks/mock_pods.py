@@ -19,6 +19,7 @@ from aiohttp import web
 from warmpod_indexer.tokens.cache import TokenCache
 from warmpod_indexer.tokens.loading import load_tokenizer
 from warmpod_indexer.tokens.request import parse_request
+from warmpod_indexer.tokens.rules import DEFAULT_RULES
 from warmpod_indexer.tokens.truncation import Truncation
 from warmpod_proto.kv.events import BlockStored, encode_batch
 from warmpod_proto.kv.publisher import Publisher, PublisherSettings
@@ -28,7 +29,7 @@ from warmpod_proto.runtime.http import json_response, listening
 MODEL = "bench"
 BLOCK = 16
 CHUNK_SECONDS = 0.02
-CHAT = "/v1/chat/completions"
+CHAT, MESSAGES = "/v1/chat/completions", "/v1/messages"
 _HEAD = {"id": "chatcmpl-0123456789abcdef0123456789abcdef", "created": 1790000000, "model": MODEL}
 _DELTA = {"index": 0, "delta": {"content": " token"}, "logprobs": None, "finish_reason": None}
 CHUNK = b"data: %b\n\n" % msgspec.json.encode(_HEAD | {"object": "chat.completion.chunk", "choices": [_DELTA]})
@@ -48,7 +49,9 @@ class MockPod:
         app = web.Application(client_max_size=2**26)
         app.router.add_get("/health", self._health)
         app.router.add_get("/v1/models", self._models)
-        app.router.add_post(f"{CHAT}/render", self._render)
+        for path in (CHAT, MESSAGES):
+            app.router.add_post(f"{path}/render", self._render)
+        app.router.add_post(MESSAGES, self._message)
         app.router.add_post(CHAT, self._chat)
         return app
 
@@ -60,11 +63,12 @@ class MockPod:
         return json_response({"object": "list", "data": [model]})
 
     def _tokens(self, parsed):
+        parsed = DEFAULT_RULES.convert(parsed, self._tokenizer.templates)
         pieces = self._token_cache.encode(self._tokenizer, self._tokenizer.render(parsed), None, None)
         return self._tokenizer.finish(parsed, pieces, Truncation())
 
     async def _render(self, request):
-        tokens = self._tokens(parse_request(CHAT, await request.read()))
+        tokens = self._tokens(parse_request(request.path.removesuffix("/render"), await request.read()))
         return json_response({"request_id": "render", "token_ids": tokens.tolist(), "model": MODEL})
 
     async def _chat(self, request):
@@ -79,6 +83,14 @@ class MockPod:
         message = {"role": "assistant", "content": checksum(parsed.fields["messages"])}
         choice = {"index": 0, "message": message, "finish_reason": "stop"}
         return json_response(_HEAD | {"object": "chat.completion", "choices": [choice], "usage": usage})
+
+    async def _message(self, request):
+        parsed = parse_request(MESSAGES, await request.read())
+        hit = self._cache(tokens := self._tokens(parsed))
+        await asyncio.sleep(0.005)
+        usage = {"input_tokens": len(tokens) - hit, "cache_read_input_tokens": hit, "output_tokens": 1}
+        content = [{"type": "text", "text": checksum(parsed.fields["messages"])}]
+        return json_response(_HEAD | {"type": "message", "role": "assistant", "content": content, "usage": usage})
 
     def _cache(self, tokens):
         """Stores the prompt, and returns its hit."""

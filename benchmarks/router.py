@@ -18,7 +18,7 @@ import msgspec
 import uvloop
 
 from benchmarks.measure import PEERS, cpu_seconds, print_table
-from benchmarks.mock_pods import CHAT, CHUNK, DONE, MODEL, checksum
+from benchmarks.mock_pods import CHAT, CHUNK, DONE, MESSAGES, MODEL, checksum
 from tests.support.envoy import envoy
 from tests.support.processes import Process, free_address, free_port, warmpod
 
@@ -86,9 +86,39 @@ def exchange(generator, size):
     return [{"role": role, "content": text(generator, size)} for role in ("assistant", "user")]
 
 
+def tool_exchange(generator, size):
+    name, arguments = (
+        f"call_{generator.getrandbits(32):x}",
+        msgspec.json.encode({"topic": text(generator, 40)}).decode(),
+    )
+    call = {"id": name, "type": "function", "function": {"name": "look_up", "arguments": arguments}}
+    return [
+        {"role": "assistant", "content": text(generator, size // 10), "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": name, "content": text(generator, size * 2 - size // 10)},
+    ]
+
+
+def as_messages(chat):
+    """The same conversation in Anthropic's API."""
+
+    def converted(message):
+        if message["role"] == "tool":
+            result = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": message["content"]}
+            return {"role": "user", "content": [result]}
+        if "tool_calls" not in message:
+            return message
+        (call,) = message["tool_calls"]
+        use = {"type": "tool_use", "id": call["id"], "name": call["function"]["name"]}
+        use["input"] = msgspec.json.decode(call["function"]["arguments"])
+        return {"role": "assistant", "content": [{"type": "text", "text": message["content"]}, use]}
+
+    return {"system": chat[0]["content"], "messages": list(map(converted, chat[1:]))}
+
+
 async def post(session, router, messages, **fields):
-    body = msgspec.json.encode({"model": MODEL, "messages": messages} | fields)
-    async with session.post(router.url + CHAT, data=body, headers={"Content-Type": "application/json"}) as response:
+    path, content = (MESSAGES, as_messages(messages)) if router.name == AS_MESSAGES else (CHAT, {"messages": messages})
+    body = msgspec.json.encode({"model": MODEL, **content, **fields})
+    async with session.post(router.url + path, data=body, headers={"Content-Type": "application/json"}) as response:
         answer = await response.read()
         assert response.status == 200, f"{router.name} answered {response.status}: {answer[:200]}"
         return answer, response.headers
@@ -97,10 +127,15 @@ async def post(session, router, messages, **fields):
 async def ask(session, router, messages):
     answer, headers = await post(session, router, messages, max_tokens=1)
     answer = msgspec.json.decode(answer)
-    assert answer["choices"][0]["message"]["content"] == checksum(messages), f"{router.name} changed a request"
-    predicted, reported = headers.get("x-warmpod-cached-tokens"), answer["usage"].get("prompt_tokens_details")
-    if predicted and reported:
-        router.predictions.append(int(predicted) == reported["cached_tokens"])
+    if router.name == AS_MESSAGES:
+        said, messages = answer["content"][0]["text"], messages[1:]
+        reported = answer["usage"]["cache_read_input_tokens"]
+    else:
+        said = answer["choices"][0]["message"]["content"]
+        reported = answer["usage"].get("prompt_tokens_details", {}).get("cached_tokens")
+    assert said == checksum(messages), f"{router.name} changed a request"
+    if (predicted := headers.get("x-warmpod-cached-tokens")) and reported is not None:
+        router.predictions.append(int(predicted) == reported)
 
 
 class Workload:
@@ -149,9 +184,22 @@ class NextTurns(Workload):
     async def prepare(self, session, router):
         self.requests = []
         for _ in range(CLIENTS):
-            chat = [SYSTEM, *[one for _ in range(self.exchanges) for one in exchange(self.generator, self.size)][1:]]
+            chat = self.conversation()
             await post(session, router, chat, max_tokens=1)
             self.requests.append([chat := chat + exchange(self.generator, 100) for _ in range(self.turns)])
+
+    def conversation(self):
+        return [SYSTEM, *[one for _ in range(self.exchanges) for one in exchange(self.generator, self.size)][1:]]
+
+
+class AgentTurns(NextTurns):
+    """The next turn of an agent's 400 KB conversation of 50 tool calls, as Messages and as a chat."""
+
+    exchanges = 50
+
+    def conversation(self):
+        steps = [one for _ in range(self.exchanges) for one in tool_exchange(self.generator, self.size)]
+        return [SYSTEM, {"role": "user", "content": text(self.generator, 100)}, *steps]
 
 
 class ShortNextTurns(NextTurns):
@@ -177,6 +225,7 @@ class Streams(Workload):
 
 
 NO_CACHE = "warmpod, no token cache"
+AS_MESSAGES = "warmpod, Messages"
 PICKERS = ("picker, answers pass it", "picker, answers bypass it")
 # The first router of each case is compared with all the others.
 CASES = {
@@ -184,6 +233,7 @@ CASES = {
     "chat-events": (NewChatsWithEvents, ("warmpod", "vllm-router", "smg")),
     "chat-turn": (ShortNextTurns, ("warmpod", "vllm-router", "smg")),
     "turn": (NextTurns, ("warmpod", NO_CACHE, "smg")),
+    "messages-turn": (AgentTurns, (AS_MESSAGES, "warmpod")),
     "stream": (Streams, ("warmpod", "vllm-router", "smg")),
     "picker-chat": (NewChats, ("warmpod", *PICKERS)),
     "picker-stream": (Streams, ("warmpod", *PICKERS)),
@@ -211,7 +261,7 @@ def report(kind, routers, costs):
         ratio = statistics.median(mine / theirs for mine, theirs in zip(ours, values, strict=True))
         spread = f"{min(values):.1f} to {max(values):.1f}"
         rows.append((row, f"{statistics.median(values):.1f}", spread, f"{ratio:.2f}", exact.get(row, "")))
-    columns = ("Router", f"CPU us per {kind.unit}", "Range", "warmpod / this", "Exact predictions")
+    columns = ("Router", f"CPU us per {kind.unit}", "Range", f"{routers[0].name} / this", "Exact predictions")
     print_table(kind.__doc__, columns, rows)
 
 

@@ -22,3 +22,4 @@ bench-scale: dev
 
 bench-stalls: dev
 	$(BIN)/python -m benchmarks.stalls
+	$(BIN)/python -m benchmarks.body_stalls

@@ -21,5 +21,5 @@ $(VLLM)/.ready:
 		> $(VLLM_SITE)/vllm-$(VLLM_VERSION)+cpu.dist-info/METADATA
 	touch $@
 
-test-vllm: dev vllm
-	$(BIN)/pytest -s tests/vllm/real_vllm.py
+test-vllm: dev vllm templates
+	$(BIN)/pytest -s tests/vllm/real_vllm.py tests/vllm/real_agents.py

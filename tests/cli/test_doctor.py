@@ -183,6 +183,17 @@ async def test_a_template_mismatch(start, events, tmp_path):
     assert (await doctor(url, tokenizer=(TokenizerChoice("m", str(folder)),))).ok
 
 
+async def test_each_api_is_called_exact_or_not_with_the_flag_that_mends_it(start, events, replay, tmp_path):
+    url = await start(worker(events=events, replay=replay))
+    assert list((await doctor(url)).pods[0].apis.values()) == ["exact"] * 4
+    (model_folder(tmp_path) / "config.json").write_text('{"model_type": "gpt_oss"}')
+    listing = {"/v1/models": {"data": [{"id": "demo", "owned_by": "vllm"}]}}
+    plain = await start(front(url, hidden=("/render", "/v1/responses"), answers=listing))
+    report = await doctor(plain, tokenizer=(TokenizerChoice("demo", str(tmp_path)),))
+    assert list(report.pods[0].apis.values())[1:] == ["estimated", "estimated", "not served"]
+    assert "--enable-scale-out" in report.pods[0].findings[-1].causes[0].fix
+
+
 async def test_a_tokenizer_that_cannot_be_had_is_a_warning(start, events, replay, tmp_path):
     url = await start(worker(events=events, replay=replay))
     report = await doctor(url, tokenizer=(TokenizerChoice("demo", str(tmp_path / "missing")),))

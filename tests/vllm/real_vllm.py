@@ -93,14 +93,14 @@ def test_predictions_equal_cached_tokens(fleet):
 @pytest.mark.parametrize(
     ("path", "field", "limit"), [("responses", "input", "max_output_tokens"), ("messages", "messages", "max_tokens")]
 )
-def test_other_apis_are_scored_by_the_render_route(fleet, path, field, limit):
+def test_other_apis_are_rendered_locally(fleet, path, field, limit):
     body = {"model": SMOLLM2, field: [said("user", f"{path} {'and the tide comes in, ' * 20}")], limit: 1}
-    before = metric_sum(fleet.admin, 'warmpod_prompts_tokenized_total{way="engine"}')
+    before = metric_sum(fleet.admin, 'warmpod_prompts_tokenized_total{way="local"}')
     predictions = []
     for _ in range(2):
         predictions.append(int(call(f"{fleet.url}/v1/{path}", body).headers["x-warmpod-cached-tokens"]))
     assert predictions == [0, 128]
-    assert metric_sum(fleet.admin, 'warmpod_prompts_tokenized_total{way="engine"}') == before + 2
+    assert metric_sum(fleet.admin, 'warmpod_prompts_tokenized_total{way="local"}') == before + 2
 
 
 def test_the_doctor_finds_nothing_beside_the_router(fleet):

@@ -26,18 +26,18 @@ _ENVIRONMENT = {
 
 
 class Vllm(Process):
-    """SmolLM2 with a cache of 48 blocks of 32 tokens, so that a few chats evict each other."""
+    """Unless `flags` say otherwise, its cache has 48 blocks of 32 tokens, so that a few chats evict each other."""
 
-    def __init__(self, *flags, events=None, replay=None):
+    def __init__(self, *flags, model=SMOLLM2, events=None, replay=None):
         self.id = free_address()
         self.url = f"http://{self.id}"
         host, port = self.id.split(":")
         if events:
             config = {"enable_kv_cache_events": True, "publisher": "zmq", "endpoint": events}
-            config |= {"replay_endpoint": replay, "topic": f"kv@{self.id}@{SMOLLM2}"}
+            config |= {"replay_endpoint": replay, "topic": f"kv@{self.id}@{model}"}
             flags = (*flags, "--kv-events-config", json.dumps(config))
         super().__init__(
-            *("setsid", VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", SMOLLM2),
+            *("setsid", VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model),
             *("--host", host, "--port", port),
             *("--dtype", "bfloat16", "--enforce-eager", "--block-size", 32, "--num-gpu-blocks-override", 48),
             *("--max-model-len", MAX_MODEL_LEN, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**28, *flags),

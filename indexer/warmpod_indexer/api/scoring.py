@@ -131,7 +131,7 @@ class Scoring:
 
     async def _base_model(self, request: InferenceRequest) -> str | None:
         """Whose tokenizer to use for an adapter that only events tell of."""
-        if self._fleet.knows(request.model) or (request.prompts and not isinstance(request.prompts[0], str)):
+        if self._fleet.knows(request.model) or (request.prompts and isinstance(request.prompts[0], array)):
             return None
         if time.monotonic() >= self._bases_due:
             pods = await self.pods()

@@ -46,14 +46,17 @@ class _ChatMessage(Struct, gc=False):
 
 class _ChatTool(Struct):
     function: dict[str, Any]
-    defer_loading: None = None
+    defer_loading: bool | None = None
 
 
-class _ChatBody(Struct):
+class _OfferedTools(Struct):
+    tools: list[_ChatTool] | None = None
+
+
+class _ChatBody(_OfferedTools, kw_only=True):
     """Here and above, a field of type None is one that only SGLang itself can render."""
 
     messages: list[_ChatMessage]
-    tools: list[_ChatTool] | None = None
     tool_choice: str | _ChatCall | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
@@ -64,7 +67,11 @@ class _ChatBody(Struct):
 
 def _template_input(fields: Fields, templates: ChatTemplates) -> TemplateInput:
     chat = validated(fields, _ChatBody)
-    tools = [] if chat.tool_choice == "none" else [_shown_tool(tool.function) for tool in chat.tools or ()]
+    tools = (
+        []
+        if chat.tool_choice == "none"
+        else [_shown_tool(tool.function, tool.defer_loading) for tool in chat.tools or ()]
+    )
     if isinstance(chat.tool_choice, _ChatCall):
         tools = [tool for tool in tools if tool["function"]["name"] == chat.tool_choice.function.name]
     template = templates.first("tool_use" if tools else "default", "default")
@@ -86,14 +93,16 @@ def _template_input(fields: Fields, templates: ChatTemplates) -> TemplateInput:
     return TemplateInput(template, variables)
 
 
-def _shown_tool(given: Message) -> Message:
+def _shown_tool(given: Message, defer_loading: bool | None = None) -> Message:
     """Its keys stay in the client's order, and those that are missing follow as nulls."""
     shown = {
         key: value
         for key, value in given.items()
         if key in _FUNCTION_KEYS or (key in _OPTIONAL_FUNCTION_KEYS and value is not None)
     }
-    return {"type": "function", "function": shown | {key: given.get(key) for key in _FUNCTION_KEYS}}
+    shown |= {key: given.get(key) for key in _FUNCTION_KEYS}
+    deferred = {} if defer_loading is None else {"defer_loading": defer_loading}
+    return {"type": "function", "function": shown | deferred | shown} | deferred
 
 
 def _shown_message(message: _ChatMessage, as_parts: bool) -> Message:
@@ -309,7 +318,11 @@ def _reads_cache(request: InferenceRequest) -> bool:
 
 
 def _tokenize_chat_body(chat: Fields, _: ChatTemplates) -> Fields:
-    """Its /tokenize reads a chat as its chat route does, so the body goes as it is."""
+    """Its /tokenize reads a chat as its chat route does, except that it moves a tool's null values to the end."""
+    for tool in validated(chat, _OfferedTools).tools or ():
+        without_nulls = {key: value for key, value in tool.function.items() if value is not None}
+        if list(_shown_tool(tool.function)["function"]) != list(_shown_tool(without_nulls)["function"]):
+            raise CannotRender("/tokenize would put the keys of a tool in another order.", "tools")
     return {name: value for name, value in chat.items() if value is not None}
 
 

@@ -4,7 +4,9 @@ import json
 from functools import lru_cache
 from typing import Any
 
-from warmpod_indexer.tokens.request import CannotRender, Fields, switch
+import msgspec
+
+from warmpod_indexer.tokens.request import CannotRender, Fields, TooLargeToRender, switch
 from warmpod_indexer.tokens.template import ChatTemplate, ChatTemplates, Message, TemplateInput
 
 BILLING_HEADER = "x-anthropic-billing-header"
@@ -55,6 +57,8 @@ def reasoning_of(message: Message) -> Any:
 
 def parsed_arguments(arguments: object) -> dict[str, Any]:
     """A tool call's arguments as an object. Whatever is no object counts as an empty one."""
+    if isinstance(arguments, msgspec.Raw):
+        raise TooLargeToRender
     if isinstance(arguments, str):
         if len(arguments) > _MAX_ARGUMENT_VALUES and sum(map(arguments.count, ",[{")) > _MAX_ARGUMENT_VALUES:
             raise CannotRender(f"A tool call's arguments hold over {_MAX_ARGUMENT_VALUES:,} JSON values.", "messages")

@@ -234,7 +234,9 @@ def _tokenize_call(
     """The request as a chat or a completion, and the body that asks for its tokens. Raises `CannotRender`."""
     request = rules.convert(request, templates)
     if request.api is Api.COMPLETIONS:
-        body = rules.tokenize_text_body(str(request.prompts[0]), switch(request.fields, "add_special_tokens", True))
+        if isinstance(text := request.prompts[0], array):
+            raise CannotRender("The prompt is token ids already.")
+        body = rules.tokenize_text_body(text, switch(request.fields, "add_special_tokens", True))
     elif has_media(request.fields["messages"]):
         raise CannotRender("/tokenize gives no media hashes, so no block from the first image on could match.")
     else:

@@ -7,10 +7,12 @@ turns of a conversation share a prefix. A high bit keeps them from matching any 
 from array import array
 from collections.abc import Iterator
 
+import msgspec
 from xxhash import xxh3_64_hexdigest
 
 from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.conversation import BILLING_HEADER
+from warmpod_indexer.tokens.json_limits import text_pieces
 from warmpod_indexer.tokens.request import InferenceRequest
 
 # In the order in which templates print them.
@@ -48,6 +50,8 @@ def _texts(value: object, key: str = "") -> Iterator[str]:
             yield xxh3_64_hexdigest(value.encode())  # An inline image is far fewer tokens than it is bytes.
         elif text := value.partition("\n")[2] if value.startswith(BILLING_HEADER) else value:
             yield text
+    elif isinstance(value, msgspec.Raw):
+        yield from [xxh3_64_hexdigest(memoryview(value))] if key in _MEDIA_KEYS else text_pieces(value)
     elif isinstance(value, list):
         for item in value:
             yield from _texts(item)

@@ -1,8 +1,10 @@
 """Decodes untrusted JSON, within bounds on its depth and on the work that it takes."""
 
+import json
 import re
 from codecs import BOM_UTF8
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,12 +16,25 @@ MAX_VALUES = 500_000
 # A decoder holds the interpreter from start to end, even in a thread. This many values take it some 20 ms.
 _VALUES_AT_ONCE = 50_000
 _SLICE = 2**18
+# A longer string is left undecoded, as a `msgspec.Raw`: Python would take four times its size, and 0.1 s.
+_LONGEST_STRING = 2**23
+_MAX_FIELDS = 10_000
+_LONGEST_ESCAPE = 6
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{},"'))
 _NESTING = [(byte in b"[{") - (byte in b"]}") for byte in range(256)]
 _raw_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _raw_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
 _LONE_SURROGATE = re.compile(rb"\\u[dD](?:[89abAB]\w\w(?!\\u[dD][c-fC-F])|(?<!\\u[dD][89abAB]\w\w\\u[dD])[c-fC-F]\w\w)")
 _Value = TypeVar("_Value")
+
+
+class _Key(str):
+    """Makes the decoder call back into Python for each key, where other threads get their turn."""
+
+    __slots__ = ()
+
+
+_raw_members = msgspec.json.Decoder(dict[_Key, msgspec.Raw], dec_hook=lambda _, key: _Key(key)).decode
 
 
 class Decoded(NamedTuple):
@@ -34,7 +49,7 @@ def decode(text: bytes, max_depth: int) -> Decoded:
         for values, _ in _scan(text, max_depth):
             if values > MAX_VALUES:
                 raise _too_many()
-            if values > _VALUES_AT_ONCE:
+            if values > _VALUES_AT_ONCE or len(text) > _LONGEST_STRING:
                 decoder = _decode_in_pieces
     value = _decoded(decoder, text, max_depth)
     # Walking a decoded value is far quicker than scanning its text.
@@ -54,8 +69,26 @@ def raw_fields(text: bytes, max_depth: int) -> dict[str, msgspec.Raw]:
     harmless = len(text) <= 2 * MAX_VALUES and text.count(b"[") + text.count(b"{") <= max_depth
     if not harmless and any(strings > MAX_VALUES for _, strings in _scan(text, max_depth)):
         raise _too_many()
-    fields: dict[str, msgspec.Raw] = _decoded(_raw_fields, text, max_depth)
-    return fields
+    fields: dict[str, msgspec.Raw] = _decoded(_raw_fields if len(text) <= _SLICE else _raw_members, text, max_depth)
+    check_field_count(fields)
+    return {str(name): value for name, value in fields.items()}
+
+
+def check_field_count(fields: Sized) -> None:
+    if len(fields) > _MAX_FIELDS:
+        raise ApiError(400, f"The body has over {_MAX_FIELDS:,} fields.", code="too_many_values")
+
+
+def text_pieces(string: msgspec.Raw) -> Iterator[str]:
+    """The text of a string that was left undecoded. What is no valid text is left out or replaced."""
+    rest = memoryview(string)[1:-1]
+    while rest:
+        # A cut inside an escape or a character does not decode, and one of the next few does.
+        for end in range(_SLICE, _SLICE + _LONGEST_ESCAPE):
+            with suppress(ValueError):
+                yield json.loads(b"".join((b'"', rest[:end], b'"')).decode()).encode(errors="replace").decode()
+                break
+        rest = rest[end:]
 
 
 def leniently(decoder: Callable[[bytes], _Value], text: bytes) -> _Value:
@@ -80,7 +113,9 @@ def _decode_in_pieces(text: bytes | msgspec.Raw) -> Any:
         if opening == b"[":
             return [_decode_in_pieces(item) for item in _raw_items(text)]
         if opening == b"{":
-            return {key: _decode_in_pieces(item) for key, item in _raw_fields(text).items()}
+            return {str(key): _decode_in_pieces(item) for key, item in _raw_members(text).items()}
+        if opening == b'"' and len(text) > _LONGEST_STRING:
+            return msgspec.Raw(text.strip()) if isinstance(text, bytes) else text
     return msgspec.json.decode(text)
 
 

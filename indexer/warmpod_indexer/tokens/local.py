@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
 from typing import NamedTuple, TypeVar
 
 from warmpod_indexer.prompt import TokenIds
@@ -19,13 +20,14 @@ from warmpod_indexer.tokens.truncation import truncation
 
 T = TypeVar("T")
 
-LARGE_BODY_BYTES = 2**21
+_LARGE_BODY_BYTES = 2**21
 _LARGE_BODY_VALUES = 50_000
 # Up to these sizes the work takes a millisecond or two.
 _SMALL_BODY_BYTES, _SMALL_BODY_VALUES, _SMALL_NEW_CHARACTERS = 2**19, 2048, 2**16
 # A template's `tojson` holds the interpreter from start to end. This many values take it some 50 ms.
 _MAX_RENDERED_VALUES = 200_000
 _MAX_TOKENS_BEFORE_TRUNCATION = 2**22
+_LONGEST_RENDER_SECONDS = 5.0
 
 
 class _Queue(NamedTuple):
@@ -58,7 +60,7 @@ class LocalRenderer:
             _Queue(None, 0.03, _SMALL_NEW_CHARACTERS),
             _Queue(ThreadPoolExecutor(2, "tokens"), 0.25),
             # Large requests take turns in one thread, which bounds the memory that their copies take.
-            _Queue(ThreadPoolExecutor(1, "large-tokens"), 5.0),
+            _Queue(ThreadPoolExecutor(1, "large-tokens"), _LONGEST_RENDER_SECONDS),
         )
 
     def close(self) -> None:
@@ -88,8 +90,10 @@ class LocalRenderer:
                 converted = rules.convert(request, tokenizer.templates)
                 if converted.api is Api.CHAT:
                     text = tokenizer.render(converted, rules, time.monotonic() + queue.render_seconds, days_ahead)
+                elif isinstance(prompt := request.prompts[0], str):
+                    text = prompt
                 else:
-                    text = str(request.prompts[0])
+                    raise TooLargeToRender
             cut = truncation(converted, max_model_len)
             limit = self._settings.max_prompt_tokens if cut.length is None else _MAX_TOKENS_BEFORE_TRUNCATION
             pieces = self.cache.encode(tokenizer, text, request.salt, queue.new_characters, limit)
@@ -120,17 +124,22 @@ class LocalRenderer:
 
 
 def is_large(request: InferenceRequest) -> bool:
-    return len(request.body) > LARGE_BODY_BYTES or request.values > _LARGE_BODY_VALUES
+    return len(request.body) > _LARGE_BODY_BYTES or request.values > _LARGE_BODY_VALUES
 
 
 def _size_class(body_bytes: int, values: int) -> int:
     if body_bytes <= _SMALL_BODY_BYTES and values <= _SMALL_BODY_VALUES:
         return 0
-    return 1 if body_bytes <= LARGE_BODY_BYTES and values <= _LARGE_BODY_VALUES else 2
+    return 1 if body_bytes <= _LARGE_BODY_BYTES and values <= _LARGE_BODY_VALUES else 2
 
 
 def _check_size(request: InferenceRequest) -> None:
-    if request.values > _MAX_RENDERED_VALUES or (
-        len(request.body) > MAX_CHARACTERS and sum(map(len, prompt_texts(request))) > MAX_CHARACTERS
+    body = request.body
+    # Tool arguments are JSON within a string, so only their brackets tell how many values they will become.
+    brackets = body.count(b"[") + body.count(b"{") if len(body) > 2 * _SMALL_BODY_BYTES else 0
+    if max(request.values, brackets) > _MAX_RENDERED_VALUES:
+        raise TooLargeToRender
+    if len(body) > MAX_CHARACTERS and any(
+        size > MAX_CHARACTERS for size in accumulate(len(text.encode()) for text in prompt_texts(request))
     ):
         raise TooLargeToRender

@@ -53,7 +53,11 @@ class ModelTokenizer:
             self.render(request, rules, days_ahead=days_ahead) if request.api is Api.CHAT else request.prompts[index]
         )
         cut = truncation(request, max_model_len)
-        return self.finish(request, [self.encode_piece(source)], cut) if isinstance(source, str) else cut.apply(source)
+        if isinstance(source, array):
+            return cut.apply(source)
+        if not isinstance(source, str):
+            raise TooLargeToRender
+        return self.finish(request, [self.encode_piece(source)], cut)
 
     def render(
         self,

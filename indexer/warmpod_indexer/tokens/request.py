@@ -24,6 +24,8 @@ _BYTES_PER_VALUE = 150
 
 Fields = dict[str, Any]
 """A decoded JSON body."""
+Text = str | msgspec.Raw
+"""A text of many megabytes stays in its JSON form, here and in `Fields`. It can be counted or sent on."""
 _Body = TypeVar("_Body")
 
 
@@ -58,7 +60,7 @@ class InferenceRequest:
     body: bytes = field(repr=False)
     fields: Fields = field(repr=False)
     """The decoded body, without a completion's `prompt`."""
-    prompts: list[str | TokenIds] = field(repr=False)
+    prompts: list[Text | TokenIds] = field(repr=False)
     """A completion's prompts: one, or a batch. Empty for the other kinds, and for a prompt of embeddings."""
     salt: str | None = field(repr=False)
     values: int
@@ -121,6 +123,7 @@ def parse_request(
         fields, values = json_limits.decode(body, limits.max_json_depth)
         if not isinstance(fields, dict):
             raise json_limits.not_an_object()
+        json_limits.check_field_count(fields)
     model = _model(fields.get("model"), default_model)
     if api in (Api.CHAT, Api.MESSAGES) and not (isinstance(fields.get("messages"), list) and fields["messages"]):
         raise ApiError(400, "`messages` must be a list of at least one message.", param="messages")
@@ -183,7 +186,7 @@ def _model(model: object, default: str | None) -> str:
     return model
 
 
-def _prompts(raw: bytes, limits: RequestLimits) -> list[str | TokenIds]:
+def _prompts(raw: bytes, limits: RequestLimits) -> list[Text | TokenIds]:
     """`raw` is valid JSON. Token ids go from its text straight into buffers."""
     first = raw[1:].lstrip()[:1] if raw.startswith(b"[") else b""
     if first == b"[":
@@ -191,8 +194,8 @@ def _prompts(raw: bytes, limits: RequestLimits) -> list[str | TokenIds]:
         _check_batch(len(lists), well_formed=not rest.strip())
         return [_token_ids(text.lstrip(b", \t\r\n") + b"]", limits) for text in lists]
     if first == b'"':
-        texts: list[str | TokenIds] = json_limits.decode(raw, limits.max_json_depth).value
-        _check_batch(len(texts), well_formed=all(isinstance(text, str) for text in texts))
+        texts: list[Text | TokenIds] = json_limits.decode(raw, limits.max_json_depth).value
+        _check_batch(len(texts), well_formed=all(isinstance(text, str | msgspec.Raw) for text in texts))
         return texts
     return [json_limits.decode(raw, 1).value if raw.startswith(b'"') else _token_ids(raw, limits)]
 

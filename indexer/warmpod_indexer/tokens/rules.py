@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from warmpod_indexer.tokens.conversation import template_input, tokenize_chat_body
 from warmpod_indexer.tokens.messages_api import messages_as_chat
-from warmpod_indexer.tokens.request import Api, CannotRender, Fields, InferenceRequest
+from warmpod_indexer.tokens.request import Api, CannotRender, Fields, InferenceRequest, Text
 from warmpod_indexer.tokens.responses_api import responses_as_chat
 from warmpod_indexer.tokens.template import ChatTemplates, TemplateInput
 
@@ -26,7 +26,7 @@ def _reads_cache(request: InferenceRequest) -> bool:
     return (fields.get("top_logprobs", 0) if request.api is Api.CHAT else fields.get("logprobs")) is None
 
 
-def _tokenize_text_body(text: str, add_special_tokens: bool) -> Fields:
+def _tokenize_text_body(text: Text, add_special_tokens: bool) -> Fields:
     return {"prompt": text, "add_special_tokens": add_special_tokens}
 
 
@@ -73,7 +73,7 @@ class RenderingRules:
     """Whether the render route can give other tokens for a request than the route that answers it."""
     render_flag: str | None = None
     """The engine's flag that turns those routes on, if they are off by default."""
-    tokenize_text_body: Callable[[str, bool], Fields] = _tokenize_text_body
+    tokenize_text_body: Callable[[Text, bool], Fields] = _tokenize_text_body
     tokenize_chat_body: Converter = tokenize_chat_body
     template_route: str | None = None
     """The route that turns a chat into text, for an engine whose /tokenize takes only text."""

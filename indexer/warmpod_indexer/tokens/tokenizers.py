@@ -1,6 +1,7 @@
 """Turns requests into prompts: here if it can be exact, else by the engine, else as an estimate."""
 
 import asyncio
+from array import array
 from collections.abc import Collection
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple, Self
@@ -91,7 +92,7 @@ class Tokenizers:
         return [(prompt, group.ids) for prompt, group in zip(prompts, groups, strict=True) if prompt]
 
     async def _prompt(self, request: InferenceRequest, group: PodGroup) -> Prompt | None:
-        if request.api is Api.COMPLETIONS and not (request.prompts and isinstance(request.prompts[0], str)):
+        if request.api is Api.COMPLETIONS and (not request.prompts or isinstance(request.prompts[0], array)):
             found = _given(request, group)
         else:
             found = await self._tokenized(request, group)
@@ -131,7 +132,7 @@ class Tokenizers:
 
 
 def _given(request: InferenceRequest, group: PodGroup) -> _Tokenized | None:
-    if not request.prompts or isinstance(ids := request.prompts[0], str):
+    if not request.prompts or not isinstance(ids := request.prompts[0], array):
         return None
     try:
         return _Tokenized(

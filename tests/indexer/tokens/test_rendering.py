@@ -1,9 +1,14 @@
 import gzip
 import json
+from array import array
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jinja2 import Undefined
+from jinja2.runtime import LoopContext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
 
 from tests.support import recordings
 from tests.support.chats import (
@@ -15,14 +20,19 @@ from tests.support.chats import (
     call,
     model_folder,
     said,
+    smol_folder,
 )
 from tests.support.models import SMOLLM2
+from warmpod_indexer.tokens.buffers import id_bytes
 from warmpod_indexer.tokens.conversation import template_input
 from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.estimate import estimated_tokens
 from warmpod_indexer.tokens.loading import TokenizerUnavailable, load_tokenizer
 from warmpod_indexer.tokens.request import CannotRender, parse_request
+from warmpod_indexer.tokens.sandbox import ChatEnvironment
 from warmpod_indexer.tokens.template import ChatTemplate, ChatTemplates
+
+SANDBOXES = ChatEnvironment(), ImmutableSandboxedEnvironment()
 
 
 def request(**fields):
@@ -32,6 +42,11 @@ def request(**fields):
 def rendered(source, messages, **options):
     template, variables = template_input({"messages": messages}, ChatTemplates({"default": ChatTemplate(source, {})}))
     return template.render(variables, **options)
+
+
+@pytest.fixture(scope="module")
+def compiled():
+    return Tokenizer.from_file(str(smol_folder() / "tokenizer.json")).compile()
 
 
 @pytest.fixture(scope="module")
@@ -128,6 +143,24 @@ def test_a_template_stays_in_its_sandbox(source):
 def test_content_comes_as_parts_only_to_a_template_that_loops_over_it(source, as_parts):
     wanted = "{'type': 'text', 'text': 'Hi'}" if as_parts else "Hi"
     assert rendered(source, [said("user", "Hi")]) == wanted
+
+
+def test_the_shortcut_for_plain_attributes_answers_as_the_sandbox_does():
+    """It assumes that the sandbox allows a dict's keys and a loop's counters, and does nothing else with them."""
+    loop = LoopContext([1, 2], Undefined)
+    next(loop)
+    for value in ({"role": "user", "_private": 1, "items": 2}, loop):
+        for name in (*dir(dict), *dir(LoopContext), "role", "missing", "_private"):
+            ours, theirs = (sandbox.getattr(value, name) for sandbox in SANDBOXES)
+            assert type(ours) is type(theirs), name
+            assert isinstance(ours, Undefined) or ours == theirs, name
+
+
+@given(st.text(max_size=200))
+def test_ids_taken_through_dlpack_equal_the_library_s_own_list(compiled, text):
+    """`id_bytes` assumes contiguous 64-bit ids in this process's memory."""
+    encoding = compiled.encode(text)
+    assert array("Q", id_bytes(encoding)).tolist() == encoding.ids
 
 
 @given(st.text(st.characters(codec="utf-8")))

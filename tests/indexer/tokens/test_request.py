@@ -66,12 +66,18 @@ def test_a_bad_body_is_refused_with_its_cause(path, body, cause):
     assert cause in refusal(parse_request, path, body).message
 
 
-@given(st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", '"'])), st.sampled_from([b"", BOM_UTF8]))
-def test_half_an_emoji_and_a_byte_order_mark_are_read_as_engines_read_them(pieces, mark):
+@given(
+    st.lists(st.sampled_from(["\ud83d", "\ude00", "\\", "ud83d", '"'])),
+    st.sampled_from([b"", BOM_UTF8]),
+    st.integers(1, 99),
+)
+def test_half_an_emoji_and_a_byte_order_mark_are_read_as_engines_read_them(pieces, mark, slice_bytes):
     text = "".join(pieces)
     body = mark + json.dumps({"model": "m", "prompt": text, "messages": [text]}).encode()
     whole = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-    assert parse_request(COMPLETIONS, body).prompts == parse_request(CHAT, body).fields["messages"] == [whole]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_limits, "_SLICE", slice_bytes)
+        assert parse_request(COMPLETIONS, body).prompts == parse_request(CHAT, body).fields["messages"] == [whole]
 
 
 @pytest.mark.parametrize("messages", [None, [], "Hello"])
@@ -83,6 +89,30 @@ def test_other_paths_tell_the_kind_from_the_body():
     assert parse("/tokenize", **HELLO).api is Api.CHAT
     assert parse("/tokenize", prompt="a").api is Api.COMPLETIONS
     assert parse_request("/tokenize", b'{"prompt": "a"}', default_model="own").model == "own"
+
+
+@pytest.mark.parametrize(
+    ("fields", "api"),
+    [
+        ({"input": "a"}, Api.RESPONSES),
+        (HELLO | {"system": "a"}, Api.MESSAGES),
+        (HELLO | {"tools": [{"input_schema": {}}]}, Api.MESSAGES),
+        ({"messages": [{"content": [{"type": "tool_result"}]}]}, Api.MESSAGES),
+        (HELLO | {"api": "messages"}, Api.MESSAGES),
+        (HELLO | {"thinking": {}, "tools": [{"function": {}}]}, Api.CHAT),
+        (HELLO, Api.CHAT),
+    ],
+)
+def test_a_body_to_score_shows_its_api(fields, api):
+    assert parse("/v1/score", **fields).api is api
+
+
+def test_engines_own_routes():
+    request = parse("/generate", text=["a", "b"], sampling_params={"max_new_tokens": 3})
+    assert (request.api, request.prompts, request.max_tokens) == (Api.COMPLETIONS, ["a", "b"], 3)
+    assert parse("/generate", input_ids=[1, 2]).prompts[0].tolist() == [1, 2]
+    assert parse("/generate", text="a", image_data="x").prompts == []
+    assert parse("/tokenize", content="a").prompts == ["a"]
 
 
 def test_what_the_router_reads():
@@ -145,6 +175,29 @@ def test_the_depth_limit_is_exact_on_every_route(value, limit, slice_bytes):
                 assert refusal(read).code == "json_too_deep"
             else:
                 assert read()
+
+
+@given(values, st.integers(1, 9))
+def test_a_body_of_many_values_is_decoded_in_pieces_to_the_same_value(value, slice_bytes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_limits, "_SLICE", slice_bytes)
+        patch.setattr(json_limits, "_VALUES_AT_ONCE", 0)
+        assert json_limits.decode(b" " + json.dumps(value, indent=1).encode(), 64).value == value
+
+
+@given(st.text(st.sampled_from('a"\\\n\u6f6e'), min_size=20), st.booleans(), st.integers(6, 9))
+def test_a_very_long_string_stays_json_and_is_read_in_pieces(text, escaped, slice_bytes):
+    body = json.dumps({"model": "m", "prompt": text}, ensure_ascii=escaped).encode()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_limits, "_SLICE", slice_bytes)
+        patch.setattr(json_limits, "_LONGEST_STRING", 20)
+        (prompt,) = parse_request(COMPLETIONS, body).prompts
+        assert "".join(json_limits.text_pieces(prompt)) == json.loads(bytes(prompt)) == text
+
+
+@pytest.mark.parametrize("path", [CHAT, COMPLETIONS])
+def test_a_flood_of_fields_is_refused(path):
+    assert refusal(parse, path, **HELLO, prompt="a", **dict.fromkeys(map(str, range(20_000)))).code == "too_many_values"
 
 
 def test_a_flood_of_values_is_refused_but_long_texts_and_id_lists_are_not():

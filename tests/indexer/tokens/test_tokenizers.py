@@ -1,30 +1,23 @@
 """The ways from a request to a prompt, against real workers."""
 
 import asyncio
-import json
 import logging
 import threading
-from contextlib import AsyncExitStack
-from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
-from prometheus_client import CollectorRegistry
 
 from tests.support.chats import QUESTION, TOOL, model_folder, said, smol_folder, text
 from tests.support.engines import front, worker
 from tests.support.processes import free_address
-from warmpod_indexer.fleet.fleet import Fleet
-from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.keys import prompt_keys
-from warmpod_indexer.pods import PodSpec, ServedModels
+from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import MediaSpan
 from warmpod_indexer.tokens import registry as tokenizer_registry
 from warmpod_indexer.tokens.demo import demo_tokenizer
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.registry import TokenizerRegistry
-from warmpod_indexer.tokens.settings import TokenizerChoice, TokenSettings
-from warmpod_indexer.tokens.tokenizers import Tokenizers
+from warmpod_indexer.tokens.settings import TokenizerChoice
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_worker.settings import AdapterOption
@@ -34,34 +27,6 @@ NO_ROUTES = ("/render", "/tokenize")
 HI = {"messages": [said("user", "Hi")]}
 HI_IDS = [256, *b"user\nHi", 257, 10, 256, *b"assistant\n"]
 PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64," + "A" * 50_000}}
-
-
-@pytest.fixture
-async def start():
-    async with AsyncExitStack() as stack:
-        yield stack.enter_async_context
-
-
-@pytest.fixture
-def tokens(start):
-    async def make(*urls, source=None, **options):
-        registry = CollectorRegistry()
-        fleet = await start(Fleet(FleetSettings(health_interval=0.5, pod=tuple(map(PodSpec.parse, urls))), registry))
-        await fleet.settled()
-        choices = (TokenizerChoice("demo", str(source)),) if source else ()
-        tokenizers = await start(Tokenizers(TokenSettings(tokenizer=choices, **options), fleet, registry))
-
-        async def prompt(path=CHAT, **fields):
-            return await tokenizers.prompt(
-                await tokenizers.parse(path, json.dumps({"model": "demo"} | fields).encode())
-            )
-
-        def count(name, **labels):
-            return registry.get_sample_value(f"warmpod_{name}", labels)
-
-        return SimpleNamespace(prompt=prompt, count=count, way=lambda way: count("prompts_tokenized_total", way=way))
-
-    return make
 
 
 async def until(condition):
