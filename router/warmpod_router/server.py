@@ -17,25 +17,27 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.tokens.tokenizers import Tokenizers
-from warmpod_proto.runtime.errors import model_not_found
 from warmpod_proto.runtime.http import json_response, listening
 from warmpod_proto.runtime.rpc import grpc_listening
 from warmpod_proto.runtime.security import BearerTokens
 from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_proto.runtime.tracing import tracing
 from warmpod_router.lifecycle.authenticator import Authenticator
+from warmpod_router.lifecycle.budget import MemoryBudget
 from warmpod_router.lifecycle.intake import BLOCK_SIZE, Intake
 from warmpod_router.lifecycle.metrics import RouterMetrics
 from warmpod_router.lifecycle.outcomes import Outcomes
 from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.lifecycle.watchdog import Watchdog
+from warmpod_router.live.departed import watch_departed
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.eligibility import Eligibility
 from warmpod_router.live.membership import Membership
+from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.live.peers import PeerRouters
-from warmpod_router.protocol.errors import no_pod
 from warmpod_router.proxy.app import Proxy
+from warmpod_router.proxy.connections import InferenceServer
 from warmpod_router.proxy.upstream import Upstream
 from warmpod_router.scheduling.scheduler import FleetScheduler
 from warmpod_router.settings import RouterSettings
@@ -82,6 +84,7 @@ class Router:
         await enter(self._tasks)
         for part in (self.pipeline.watchdog, self.pipeline.driver, self.pipeline.intake.membership):
             self._tasks.start(part.run())
+        self._tasks.start(watch_departed(fleet, self.pipeline.watchdog.awaited_pods))
         if settings.redis:
             self._tasks.start(PeerRouters(settings, self.pipeline.driver, registry).run())
         if indexer is not None and settings.grpc:
@@ -99,18 +102,24 @@ class Router:
 
     def _assemble(self, tokenizers: Tokenizers) -> None:
         settings, fleet, scorer = self._settings, self.fleet, self.scorer
-        outliers = OutlierDetector()
+        outliers = OutlierDetector(fleet)
         eligibility = Eligibility(fleet, outliers)
         self.scheduler = scheduler = FleetScheduler(settings.policy, settings.max_held, eligibility.pods, BLOCK_SIZE)
         driver = Driver(scheduler, fleet, scorer, self._tasks)
         membership = Membership(fleet, scorer, driver, settings.indexer_timeout)
         metrics = RouterMetrics(self._registry, scheduler, outliers)
         metrics.in_flight.set_function(lambda: self.pipeline.in_flight)
+        memory = scheduler.ledger.memory
+        memory.max_estimated_bytes = settings.max_buffered_bytes // 4
+        budget = MemoryBudget(settings.max_buffered_bytes, lambda: memory.estimated_bytes)
+        metrics.buffered.set_function(lambda: budget.used)
+        self.models = ModelDirectory(fleet, self._registry)
         self._board = StatusBoard(settings.policy, fleet, scorer, scheduler.ledger)
         self.pipeline: Pipeline = Pipeline(
             settings=settings,
             authenticator=self._authenticator,
-            intake=Intake(fleet, tokenizers, scorer, membership, metrics, settings.max_body_bytes),
+            budget=budget,
+            intake=Intake(fleet, tokenizers, scorer, membership, metrics, self.models, settings),
             driver=driver,
             outcomes=Outcomes(fleet, scorer, driver, outliers, metrics, self._board.record, settings.log_requests),
             watchdog=Watchdog(),
@@ -124,8 +133,10 @@ class Router:
         settings = self._settings
         upstream = Upstream(settings.connect_timeout)
         self._stack.push_async_callback(upstream.close)
-        app = Proxy(self.fleet, self.pipeline, upstream).app()
-        port = listening(app, settings.listen, "--listen", tls=settings.http_tls())
+        proxy = Proxy(self.fleet, self.pipeline, upstream)
+        server = InferenceServer(proxy.handle, self.pipeline.budget, settings.client_timeout, self.fleet.pods)
+        self._tasks.start(server.run())
+        port = listening(server, settings.listen, "--listen", tls=settings.http_tls())
         self._inference = await self._stack.enter_async_context(port)
 
     async def _open_gateway_port(self) -> None:
@@ -154,12 +165,10 @@ class Router:
 
     async def _explain(self, request: web.Request) -> web.Response:
         prompt, pods = await self._scoring.read(await read_body(request))
-        if not self.fleet.knows(prompt.model):
-            raise model_not_found(prompt.model)
         asked = await self.pipeline.intake.describe(prompt.model, prompt)
         asked.subset = frozenset(pods) if pods else None
         if not (explanation := self.scheduler.explain(asked, time.monotonic())).pods:
-            raise no_pod(prompt.model)
+            raise self.models.unavailable(prompt.model)
         explanation.salts_by_key = self._settings.salt_by_key
         return json_response(explanation)
 

@@ -25,6 +25,9 @@ class RouterSettings(RemoteSettings, IndexingSettings):
     salt_by_key: Annotated[bool, "Derive cache_salt from the caller's API key, so that keys share no cache."] = False
     log_requests: Annotated[bool, "Log a line for every request: its id, pod, hit, status and times."] = False
     max_in_flight: Annotated[int, "Requests in progress at once. One more gets 429.", "positive"] = 10_000
+    max_buffered_bytes: Annotated[
+        int, "Memory for all that requests hold: bodies, tokens and answers. Past it they get 429.", "positive"
+    ] = 256 * 2**20
     connect_timeout: Annotated[float, "Seconds to connect to a pod.", "positive"] = 3.0
     first_byte_timeout: Annotated[float, "Seconds that a pod may take to start a streamed answer.", "positive"] = 600.0
     idle_timeout: Annotated[float, "Seconds that a pod may fall silent within an answer.", "positive"] = 300.0

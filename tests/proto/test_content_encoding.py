@@ -3,10 +3,24 @@ import zlib
 
 import pytest
 
-from warmpod_proto.runtime.content_encoding import decompress
+from warmpod_proto.runtime.content_encoding import decoded_body
 from warmpod_proto.runtime.errors import ApiError
 
 TEXT = b"0123456789" * 10
+
+
+async def decompress(body, encoding, limit, part_bytes=7):
+    parts = (body[start : start + part_bytes] for start in range(0, len(body), part_bytes))
+
+    async def read():
+        return next(parts, b"")
+
+    return await decoded_body(read, encoding, limit)
+
+
+@pytest.mark.parametrize("size", [2**18 - 1, 2**18, 2**20 + 1])
+async def test_every_member_of_a_gzip_file_is_unpacked(size):
+    assert await decompress(gzip.compress(bytes(size)) * 2, "gzip", 2**22, part_bytes=2**20) == bytes(2 * size)
 
 
 @pytest.mark.parametrize(("encoding", "wbits"), [("gzip", 31), ("GZIP ", 31), ("deflate", 15), ("deflate", -15)])

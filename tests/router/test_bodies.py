@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from warmpod_router.protocol.bodies import edited, form_model, tenant_salt
-from warmpod_router.protocol.usage import EventStream, read_usage
+from warmpod_router.protocol.events import EventStream
+from warmpod_router.protocol.usage import read_usage
 from warmpod_router.scheduling.messages import Usage
 
 values = st.recursive(

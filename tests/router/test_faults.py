@@ -186,7 +186,7 @@ async def test_the_openai_client_raises_on_a_broken_stream():
 async def test_the_error_event_of_an_anthropic_stream_is_named():
     gate = asyncio.Event()
     async with rig() as it:
-        it.script.append(stream(b"event: ping\ndata: {}\n\n", gate, crash))
+        it.script.append(stream(b'event: content_block_delta\ndata: {"delta": {"text": "a"}}\n\n', gate, crash))
         response = await it.open(chat(stream=True), "/v1/messages")
         gate.set()
         assert b'\n\nevent: error\ndata: {"type":"error"' in await response.read()

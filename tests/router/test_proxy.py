@@ -156,7 +156,7 @@ async def test_no_pod_is_503(pods):
 async def test_a_prompt_that_cannot_be_scored_is_served_and_counted():
     async with rig() as it:
         assert (await it.post({"model": "demo", "prompt_embeds": "AAAA"}, "/v1/completions")).status == 200
-        assert (await it.post({"model": "demo", "input": "Hello " * 50}, "/v1/responses")).status == 200
+        assert (await it.post({"model": "demo", "messages": [{"content": 7}]})).status == 200
         assert await it.metric("router_unscored_requests_total", reason="no_tokens") == 2
         assert await it.metric("router_prompt_tokens_total", outcome="not_scorable") > 0
 

@@ -125,11 +125,16 @@ class ScriptedPod:
         self._runner = None
 
     async def start(self):
-        app = web.Application(client_max_size=2**26)
+        app = web.Application(client_max_size=2**26, handler_args={"max_field_size": 2**16})
         app.router.add_route("*", "/{path:(?s:.*)}", self._handle)
         self._runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.01, access_log=None)
         await self._runner.setup()
         await web.TCPSite(self._runner, "127.0.0.1", Address.parse(self.id).port, ssl_context=self._tls).start()
+
+    async def stop_listening(self):
+        """As an engine does on SIGTERM, it leaves its connections open."""
+        for site in self._runner.sites:
+            await site.stop()
 
     async def stop(self):
         if self._runner is not None:

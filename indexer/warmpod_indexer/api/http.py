@@ -15,7 +15,7 @@ from warmpod_indexer.api.scoring import Scoring
 from warmpod_indexer.scorer import PodList
 from warmpod_indexer.settings import IndexingSettings
 from warmpod_proto.runtime.addresses import Address
-from warmpod_proto.runtime.content_encoding import body_too_large, decompress
+from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import error_response, json_response, listening
 from warmpod_proto.runtime.security import SecuritySettings
@@ -91,19 +91,13 @@ async def serve_admin(
 
 async def read_body(request: web.Request) -> bytes:
     """Unlike aiohttp's own, it refuses a body by its stated length, and copies it once at most."""
-    limit, content, chunks, size = request.client_max_size, request.content, [], 0
+    if (request.content_length or 0) > request.client_max_size:
+        raise body_too_large(request.client_max_size)
+    encoding = request.headers.get("Content-Encoding", "") if request.app.get(BODIES_AS_SENT) else ""
     try:
-        # A body that has arrived whole need not have its header parsed.
-        if content.is_eof() or (request.content_length or 0) <= limit:
-            while size <= limit and not content.at_eof():
-                chunks.append(await content.readany())
-                size += len(chunks[-1])
-            if size <= limit:
-                encoding = request.app.get(BODIES_AS_SENT) and request.headers.get("Content-Encoding")
-                return await decompress(b"".join(chunks), encoding, limit) if encoding else b"".join(chunks)
+        return await decoded_body(request.content.readany, encoding, request.client_max_size)
     except web.RequestPayloadError:
         raise ApiError(400, "The body does not match its Content-Encoding or Transfer-Encoding.") from None
-    raise body_too_large(limit)
 
 
 def _guard(settings: SecuritySettings, tokenless: set[str], metrics: ApiMetrics) -> Middleware:

@@ -31,7 +31,7 @@ def json_response(body: object, status: int = 200, headers: Mapping[str, str] | 
     return web.Response(body=msgspec.json.encode(body), status=status, headers=headers, content_type="application/json")
 
 
-def stream_response(request: web.Request, headers: Mapping[str, str], status: int = 200) -> web.StreamResponse:
+def stream_response(request: web.BaseRequest, headers: Mapping[str, str], status: int = 200) -> web.StreamResponse:
     response = web.StreamResponse(status=status, headers=headers)
     if request.version < HttpVersion11:
         response.force_close()  # With no chunks, only that ends the answer, and aiohttp would honour keep-alive.
@@ -60,12 +60,21 @@ def cannot_listen(address: object, flag: str, error_number: int | None, fallback
 
 @asynccontextmanager
 async def listening(
-    app: web.Application, address: Address, flag: str, *, tls: ssl.SSLContext | None = None, drain_seconds: float = 2.0
-) -> AsyncIterator[web.AppRunner]:
+    app: web.Application | web.Server,
+    address: Address,
+    flag: str,
+    *,
+    tls: ssl.SSLContext | None = None,
+    drain_seconds: float = 2.0,
+) -> AsyncIterator[web.BaseRunner]:
     """Serves `app`. A client's disconnect cancels its handler; on exit, running handlers get `drain_seconds`."""
     logging.getLogger("aiohttp.server").addFilter(_hide_malformed_requests)
     # aiohttp waits out its timeout twice before it cancels a handler.
-    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds / 2)
+    runner: web.BaseRunner
+    if isinstance(app, web.Server):
+        runner = web.ServerRunner(app, shutdown_timeout=drain_seconds / 2)
+    else:
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=drain_seconds / 2)
     await runner.setup()
     try:
         try:

@@ -2,18 +2,18 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
+from itertools import chain
 
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.rpc import Context
 from warmpod_proto.stubs import ext_proc_pb2 as pb
 from warmpod_router.ext_proc import replies
 from warmpod_router.ext_proc.endpoints import Endpoints, canonical
-from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext
+from warmpod_router.lifecycle.context import CLIENT_LEFT, LONGEST_DOCUMENT_BYTES, Leg, RequestContext
 from warmpod_router.lifecycle.verdict import unreachable
 
 Messages = AsyncIterator[pb.ProcessingRequest]
-_LONGEST_DOCUMENT_BYTES = 4 * 2**20
 _SUBSET = ("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
 _SERVED = (replies.LB_NAMESPACE, "x-gateway-destination-endpoint-served")
 
@@ -31,13 +31,15 @@ class GatewayExchange:
         self._last = first
         self._subset = _metadata(first, *_SUBSET)
         self._sent = False
-        self._unsent: list[pb.ProcessingResponse] = []
-        self._complete = False
+        self._unsent: list[Iterable[pb.ProcessingResponse]] = []
+        self._complete = self._has_body = False
         self._sees_answer = not first.HasField("protocol_config") or first.protocol_config.response_body_mode != pb.NONE
 
-    async def read(self) -> bytes:
+    def accept(self) -> None:
         if self._last.HasField("protocol_config"):
             _check_modes(self._last.protocol_config)
+
+    async def read(self) -> bytes:
         while not _ends_request(self._last):
             await self._receive()
             self._subset = _metadata(self._last, *_SUBSET) if self._subset is None else self._subset
@@ -49,11 +51,11 @@ class GatewayExchange:
         return self._endpoints.pods_within(self._subset)
 
     def refuse(self, context: RequestContext, error: ApiError) -> None:
-        self._unsent = [replies.refusal(error, context.answer_headers())]
+        self._unsent = [[replies.refusal(error, context.answer_headers())]]
 
     async def flush(self) -> None:
         unsent, self._unsent = self._unsent, []
-        for reply in unsent:
+        for reply in chain.from_iterable(unsent):
             await self._stream.write(reply)
 
     async def send(self, context: RequestContext, leg: Leg) -> None:
@@ -61,6 +63,9 @@ class GatewayExchange:
         if not self._sent:
             self._sent = True
             self._name_destination(context, leg)
+            await self.flush()
+            context.memory.resize(context.memory.size - len(context.body))
+            context.body = b""
             while not self._last.HasField("response_headers"):
                 await self._receive()
         headers = replies.read_headers(self._last.response_headers)
@@ -71,7 +76,8 @@ class GatewayExchange:
             leg.failure, self._subset = unreachable("the gateway passed it over"), served
             return
         self._take(context, leg)
-        while leg.events is not None and leg.first_output_at is None and self._sees_answer and not self._complete:
+        # The verdict needs a stream's first output, or the start of a document.
+        while self._sees_answer and not self._complete and (leg.events.is_open if leg.events else not self._has_body):
             await self._receive()
             self._take(context, leg)
 
@@ -93,33 +99,41 @@ class GatewayExchange:
         headers, last = context.request_headers(), self._last
         if "content-length" in self.headers:
             headers["content-length"] = str(len(context.body))
-        removed = [name for name in ("accept-encoding", *context.caller.hidden_headers) if name not in headers]
+        removed = [
+            name
+            for name in ("accept-encoding", "content-encoding", *context.caller.hidden_headers)
+            if name not in headers
+        ]
         chosen = map(self._endpoints.of, (leg.pod.id, *leg.assignment.fallbacks))
-        self._unsent.append(replies.destination(",".join(filter(None, chosen)), headers, removed))
+        self._unsent.append([replies.destination(",".join(filter(None, chosen)), headers, removed)])
         if not last.HasField("request_headers"):
             parts = replies.body_parts(context.body, is_last=last.HasField("request_body"))
-            self._unsent += (pb.ProcessingResponse(request_body=part) for part in parts)
+            self._unsent.append(pb.ProcessingResponse(request_body=part) for part in parts)
         if last.HasField("request_trailers"):
-            self._unsent.append(pb.ProcessingResponse(request_trailers=pb.TrailersResponse()))
-        context.body = b""
+            self._unsent.append([pb.ProcessingResponse(request_trailers=pb.TrailersResponse())])
 
     def _take(self, context: RequestContext, leg: Leg) -> None:
         """Reads the latest part of the answer, and prepares the reply that passes it on."""
         match (message := self._last).WhichOneof("request"):
             case "response_headers":
-                self._unsent.append(replies.response_headers(context.answer_headers()))
+                self._unsent.append([replies.response_headers(context.answer_headers())])
                 self._complete = message.response_headers.end_of_stream
             case "response_body":
                 data, self._complete = message.response_body.body, message.response_body.end_of_stream
+                self._has_body = True
                 parts = replies.body_parts(data, is_last=self._complete)
-                self._unsent += (pb.ProcessingResponse(response_body=part) for part in parts)
+                self._unsent.append(pb.ProcessingResponse(response_body=part) for part in parts)
                 if leg.events is not None:
-                    if leg.events.feed(data) and leg.first_output_at is None:
+                    if leg.events.feed(data) and leg.events.has_output and leg.first_output_at is None:
                         leg.first_output_at = time.monotonic()
-                elif context.prompt is not None and len(leg.document) < _LONGEST_DOCUMENT_BYTES:
+                elif (
+                    context.has_prompt
+                    and len(leg.document) < LONGEST_DOCUMENT_BYTES
+                    and context.memory.try_add(len(data))
+                ):
                     leg.document += data
             case "response_trailers":
-                self._unsent.append(pb.ProcessingResponse(response_trailers=pb.TrailersResponse()))
+                self._unsent.append([pb.ProcessingResponse(response_trailers=pb.TrailersResponse())])
                 self._complete = True
 
     async def _receive(self) -> None:

@@ -15,13 +15,16 @@ from warmpod_indexer.prompt import Prompt
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.tracing import Span
 from warmpod_router.lifecycle.authenticator import ANONYMOUS, Caller
+from warmpod_router.lifecycle.budget import Reservation
 from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_status
-from warmpod_router.protocol.usage import EventStream
+from warmpod_router.protocol.events import EventStream, document_error_status
 from warmpod_router.scheduling.messages import Assignment, Submit, Usage
 
 REQUEST_ID_HEADER = "x-request-id"
 RANK_HEADER = "x-data-parallel-rank"
 CLIENT_LEFT = 499
+LONGEST_DOCUMENT_BYTES = 4 * 2**20
+"""How much of an answer that is not streamed is kept."""
 
 _is_usable_id = re.compile(r"[!-~]{1,128}").fullmatch
 _PROCESS = secrets.token_hex(8)
@@ -40,6 +43,7 @@ class Leg:
     request: Submit = field(repr=False)
     assignment: Assignment
     pod: Pod
+    sent_at: float = field(default_factory=time.monotonic)
     status: int | None = None
     """Set once there is an answer that could be passed to the client."""
     events: EventStream | None = None
@@ -47,6 +51,8 @@ class Leg:
     document: bytes = field(default=b"", repr=False)
     """Any other answer, or as much of it as is kept."""
     first_output_at: float | None = None
+    has_begun: bool = False
+    """Whether the pod began a good answer. A failure can still follow."""
     failure: Failure | None = None
     usage: Usage | None = None
 
@@ -55,9 +61,16 @@ class Leg:
         return self.failure.verdict if self.failure else Verdict.SUCCESS
 
     def answered(self, status: int, content_type: str) -> None:
-        self.status, self.failure = status, judge_status(status, self.request.adapter)
+        self.status = status
         if status == 200 and content_type.lower().startswith("text/event-stream"):
             self.events = EventStream()
+
+    def judge(self) -> None:
+        """Sets `failure` from as much of the answer as has come. An error can follow a status of 200."""
+        if self.failure is None and (status := self.status) is not None:
+            if status == 200:
+                status = (self.events.error_status if self.events else document_error_status(self.document)) or 200
+            self.failure = judge_status(status, self.document, self.pod.engine, self.request.adapter)
 
 
 @dataclass(eq=False, slots=True)
@@ -65,19 +78,30 @@ class RequestContext:
     id: str
     route: str
     span: Span | None
+    memory: Reservation
     arrived_at: float = field(default_factory=time.monotonic)
     caller: Caller = ANONYMOUS
     body: bytes = field(default=b"", repr=False)
     """The body as it goes to the pod."""
+    body_hash: int = 0
     model: str | None = None
-    """Set only to a name that a pod serves."""
+    """The name that the client asked for, which may be one that no pod serves."""
+    has_prompt: bool = False
+    stream: bool = False
+    max_tokens: int | None = None
     is_batch: bool = False
     prompt: Prompt | None = None
+    """Kept only while the index may have to be told or asked of it."""
     legs: list[Leg] = field(default_factory=list)
     status: int = CLIENT_LEFT
     """The status that the client got, or that stands for how the answer ended."""
     refusal: str | None = None
     """The error code, if the router answered in place of a pod."""
+
+    def drop_request(self) -> None:
+        """Frees what is not needed once the pod has the request."""
+        self.body, self.prompt = b"", None
+        self.memory.resize(self.legs[-1].request.kept_bytes + len(self.legs[-1].document))
 
     def request_headers(self) -> dict[str, str]:
         """What the pod gets besides the client's own headers."""
@@ -101,6 +125,9 @@ class Exchange(Protocol):
 
     headers: Mapping[str, str]
     fallbacks: int
+
+    def accept(self) -> None:
+        """Raises `ApiError` if the front end cannot carry the request."""
 
     async def read(self) -> bytes:
         """The next part of the request's body, or nothing at its end."""
@@ -141,11 +168,15 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
     def of(cls, context: RequestContext, now: float) -> Self:
         seconds = now - context.arrived_at
         record = cls(
-            request_id=context.id, model=context.model, status=context.status, error=context.refusal, seconds=seconds
+            request_id=context.id,
+            model=context.model and context.model[:200],
+            status=context.status,
+            error=context.refusal,
+            seconds=seconds,
         )
         for leg in context.legs[-1:]:
             record.pod, record.rank = leg.pod.id, leg.assignment.rank
-            record.prompt_tokens = leg.assignment.prompt_tokens if context.prompt else 0
+            record.prompt_tokens = leg.assignment.prompt_tokens if leg.request.prompt else 0
             record.predicted_tokens = leg.assignment.predicted_tokens
             record.cached_tokens = leg.usage.cached_tokens if leg.usage else None
             record.first_byte_seconds = leg.first_output_at and leg.first_output_at - context.arrived_at

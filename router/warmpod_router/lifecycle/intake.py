@@ -2,24 +2,31 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Mapping
+import math
+from collections.abc import Awaitable
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+
+import xxhash
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import Scorer, ScorerUnavailable
+from warmpod_indexer.scores import PodState
 from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.tokenizers import Tokenizers
-from warmpod_proto.runtime.errors import ApiError, model_not_found
+from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
+from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
 from warmpod_router.lifecycle.metrics import RouterMetrics
 from warmpod_router.lifecycle.watchdog import Watch
 from warmpod_router.live.membership import Membership
+from warmpod_router.live.models import ModelDirectory
 from warmpod_router.protocol import bodies
-from warmpod_router.protocol.errors import body_too_large, no_pod
 from warmpod_router.protocol.routes import ROUTES, Route
 from warmpod_router.scheduling.messages import KeyedPrompt, Submit
+from warmpod_router.settings import RouterSettings
 
 log = ThrottledLog(__name__)
 
@@ -27,6 +34,7 @@ BLOCK_SIZE = 16
 """The block size of the router's own keys, whatever the engines use."""
 _INLINE_BYTES = 2**20
 _BYTES_PER_TOKEN = 4
+_PARSED_BYTES_PER_BYTE = 4
 _FIRST_CHECKS_SECONDS = 2.0
 
 
@@ -46,38 +54,46 @@ class Intake:
     scorer: Scorer
     membership: Membership
     metrics: RouterMetrics
-    max_body_bytes: int
+    models: ModelDirectory
+    settings: RouterSettings
 
     async def read(self, context: RequestContext, exchange: Exchange, watch: Watch) -> None:
-        chunks, size, limit = [], 0, self.max_body_bytes
+        limit, encoding = self.settings.max_body_bytes, exchange.headers.get("content-encoding", "")
         if (_number(exchange.headers.get("content-length"), 20) or 0) > limit:
             raise body_too_large(limit)
-        while chunk := await exchange.read():
-            chunks.append(chunk)
+
+        def on_part(size: int) -> None:
+            context.memory.add(size)
             watch.quiet = 0.0
-            if (size := size + len(chunk)) > limit:
-                raise body_too_large(limit)
-        context.body = b"".join(chunks)
+
+        watch.limit = self.settings.client_timeout
+        context.body = await decoded_body(exchange.read, encoding, limit, on_part)
+        watch.limit = math.inf
+
+    def room_to_parse(self, context: RequestContext) -> AbstractAsyncContextManager[None]:
+        return context.memory.scratch(_PARSED_BYTES_PER_BYTE * len(context.body))
 
     async def parse(self, context: RequestContext) -> InferenceRequest | None:
         """Finds the model, and makes the router's edits to the body. None for a route without a prompt."""
-        model, parsed = None, None
+        parsed = None
         match ROUTES.get(context.route):
             case Route.FORM:
-                model = bodies.form_model(context.body)
+                context.model = bodies.form_model(context.body)
             case Route.JSON:
-                model = await self.tokenizers.parse_model(context.body)
+                context.model = await self.tokenizers.parse_model(context.body)
                 await _edit(context)
             case Route.PROMPT:
                 parsed = await self.tokenizers.parse(context.route, context.body)
-                model, context.is_batch = parsed.model, len(parsed.prompts) > 1
+                context.memory.add(parsed.parsed_bytes - _PARSED_BYTES_PER_BYTE * len(context.body))
+                context.model, context.has_prompt, context.is_batch = parsed.model, True, len(parsed.prompts) > 1
+                context.stream, context.max_tokens = parsed.stream, parsed.max_tokens
                 if context.caller.salt_key is not None or "vllm_xargs" in parsed.fields:
                     if salt := await _edit(context):
                         parsed.salt = parsed.fields["cache_salt"] = salt
                     parsed.body = context.body
-        if not self.fleet.serving(model):
-            await self._await_model(model)
-        context.model = model
+        context.body_hash = xxhash.xxh3_64_intdigest(context.body)
+        if not self.fleet.serving(context.model):
+            await self._await_model(context.model)
         return parsed
 
     async def tokenize(self, context: RequestContext, parsed: InferenceRequest | None) -> None:
@@ -91,19 +107,24 @@ class Intake:
         except Exception as error:
             # A fault here must not cost the request. The error's own text could quote the prompt.
             log.warning("cannot tokenize a prompt: %s", type(error).__name__, request_id=context.id)
-        await next_stage()
 
-    async def score(
-        self, context: RequestContext, parsed: InferenceRequest | None, headers: Mapping[str, str]
-    ) -> Submit:
-        request = await self.describe(context.model, context.prompt)
-        request.size_hint, request.rank = len(context.body) // _BYTES_PER_TOKEN, _number(headers.get(RANK_HEADER), 5)
-        if parsed is not None:
-            request.stream, request.max_tokens = parsed.stream, parsed.max_tokens
-            if context.prompt is None or context.prompt.estimated:
-                self.metrics.unscored.labels("no_tokens").inc()
-            elif request.scores is None:
-                self.metrics.unscored.labels("indexer_unavailable").inc()
+    async def score(self, context: RequestContext, exchange: Exchange) -> Submit:
+        prompt = context.prompt
+        context.memory.add(len(prompt.tokens) * prompt.tokens.itemsize if prompt else 0)
+        await next_stage()
+        request = await self.describe(context.model, prompt)
+        request.stream, request.max_tokens, request.fallbacks = context.stream, context.max_tokens, exchange.fallbacks
+        request.size_hint = len(context.body) // _BYTES_PER_TOKEN
+        request.rank = _number(exchange.headers.get(RANK_HEADER), 5)
+        if context.has_prompt and request.scores is None:
+            self.metrics.unscored.labels(
+                "indexer_unavailable" if prompt and not prompt.estimated else "no_tokens"
+            ).inc()
+        # The ids serve only to heal a pod that is not exact, and to see the prefill of a whole answer end.
+        if request.stream and all(score.state is PodState.EXACT for score in request.scores or ()):
+            context.prompt = None
+            context.memory.resize(len(context.body))
+        context.memory.add(request.kept_bytes)
         return request
 
     async def describe(self, model: str | None, prompt: Prompt | None) -> Submit:
@@ -127,11 +148,8 @@ class Intake:
                 await self.fleet.settled()
         if model is not None and not self.fleet.knows(model) and self.fleet.serving(None):
             await self.fleet.refresh_models()
-        # While no pod has listed its models, the name may well be right.
-        if model is not None and not self.fleet.knows(model) and self.fleet.catalog():
-            raise model_not_found(model)
         if not self.fleet.serving(model):
-            raise no_pod(model)
+            raise self.models.unavailable(model)
 
 
 async def _edit(context: RequestContext) -> str | None:

@@ -1,10 +1,9 @@
 """The router's Prometheus metrics. Labels are routes, statuses, fixed words, and the pods and models of the fleet."""
 
-import dataclasses
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import msgspec
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
@@ -53,8 +52,9 @@ class RouterMetrics:
             for reason in reasons:
                 family.labels(reason)
         self.in_flight = Gauge("warmpod_router_in_flight", "Requests in progress.", registry=registry)
+        self.buffered = Gauge("warmpod_router_buffered_bytes", "Memory that requests hold.", registry=registry)
         ejected = Gauge("warmpod_router_pods_set_aside", "Pods ejected as outliers.", registry=registry)
-        ejected.set_function(lambda: len(outliers.ejected(time.monotonic())))
+        ejected.set_function(lambda: len(outliers.ejected()))
         registry.register(self)
 
     def ended(self, context: RequestContext, record: RequestRecord) -> None:
@@ -78,7 +78,7 @@ class RouterMetrics:
         account = CounterMetricFamily(
             "warmpod_router_prompt_tokens", "Prompt tokens, by why they were or were not cached.", labels=["outcome"]
         )
-        for outcome, tokens in dataclasses.asdict(self._scheduler.ledger.account).items():
+        for outcome, tokens in msgspec.structs.asdict(self._scheduler.ledger.account).items():
             account.add_metric([outcome], tokens)
         yield account
         yield GaugeMetricFamily("warmpod_router_held", "Requests held in the router.", len(self._scheduler.queue.legs))

@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import msgspec
@@ -14,7 +15,7 @@ from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext, RequestRecord
 from warmpod_router.lifecycle.metrics import PodCounts, RouterMetrics
-from warmpod_router.lifecycle.verdict import Verdict
+from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_silence
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.protocol.usage import read_usage
@@ -22,6 +23,8 @@ from warmpod_router.scheduling.messages import Finished, FirstToken, Usage
 
 log = logging.getLogger(__name__)
 faults = ThrottledLog(__name__)
+
+_DOUBTFUL = (Verdict.FAULT, Verdict.REFUSAL)
 
 
 @dataclass
@@ -38,6 +41,14 @@ class Outcomes:
     def __post_init__(self) -> None:
         self.fleet.subscribe(self._on_change)
 
+    @contextmanager
+    def deciding(self, context: RequestContext) -> Iterator[None]:
+        """Times and traces the stages from a whole body to its scores."""
+        started = time.monotonic()
+        with context.span.child("score") if context.span else nullcontext():
+            yield
+        self.metrics.decision.observe(time.monotonic() - started)
+
     def begin_leg(self, context: RequestContext, leg: Leg) -> None:
         if context.legs:
             self.metrics.retries.inc()
@@ -49,13 +60,22 @@ class Outcomes:
         if prompt is not None and not prompt.estimated and assignment.state is not PodState.EXACT:
             self.scorer.note_routed(assignment.pod, assignment.rank, prompt)
 
-    def begin_answer(self, leg: Leg) -> None:
-        if leg.first_output_at is not None and leg.failure is None and leg.request.stream:
+    def begin_answer(self, context: RequestContext, leg: Leg) -> None:
+        context.status = leg.status or 200
+        if leg.failure is not None:
+            return
+        if leg.first_output_at is not None and leg.request.stream:
             self.driver.send(FirstToken(leg.request.leg))
+        doubted = [earlier for earlier in context.legs[:-1] if earlier.verdict in _DOUBTFUL]
+        self.outliers.answering(context.body_hash, leg.pod.id, [earlier.pod.id for earlier in doubted])
+        leg.has_begun = True
+        for earlier in doubted:
+            if earlier.failure and earlier.verdict is Verdict.REFUSAL:
+                self._count_failure(context, earlier, earlier.failure)
 
     def learn(self, context: RequestContext) -> None:
         if context.legs:
-            self._end_leg(context, context.legs[-1])
+            self._end_last_leg(context, context.legs[-1])
         record = RequestRecord.of(context, time.monotonic())
         self.metrics.ended(context, record)
         self.keep(record)
@@ -71,27 +91,42 @@ class Outcomes:
             context.span.set(**facts)
             context.span.end(str(context.status) if context.status >= 500 else None)
 
+    def _end_last_leg(self, context: RequestContext, leg: Leg) -> None:
+        leg.judge()
+        if leg.failure is not None and context.status == 200:
+            context.status = leg.failure.error.status
+        gave_up = leg.failure is None and not leg.has_begun and context.status == CLIENT_LEFT
+        if gave_up and not self.outliers.has_answered_since(leg.pod.id, leg.sent_at):
+            waited = time.monotonic() - leg.sent_at
+            leg.failure = judge_silence(waited, leg.assignment.expected_seconds, leg.request.stream)
+        self._end_leg(context, leg)
+        if leg.failure is None and context.status == 200:
+            self.outliers.completed(leg.pod.id)
+        legs = [leg] if leg.has_begun else context.legs
+        if unserved := {each.pod.id: each.verdict is Verdict.FAULT for each in legs if each.verdict in _DOUBTFUL}:
+            self.outliers.unserved(context.body_hash, unserved)
+
     def _end_leg(self, context: RequestContext, leg: Leg) -> None:
-        pod, failure = leg.pod.id, leg.failure
+        failure = leg.failure
         # A batch reports a sum over prompts, of which only one was scored.
-        if failure is None and context.prompt is not None and not context.is_batch:
+        if failure is None and leg.request.prompt is not None and not context.is_batch:
             usage = read_usage(leg.document) if leg.events is None else leg.events.usage()
             leg.usage = usage and self._check_prediction(leg, usage)
-        served = leg.first_output_at is not None or (failure is None and context.status in (200, CLIENT_LEFT))
-        self.driver.send(Finished(leg.request.leg, leg.usage, served))
-        counts = self.metrics.pods.get(pod) or PodCounts()
-        counts.requests += 1
-        if failure is None:
-            if context.status == 200:
-                self.outliers.clear(pod)
-        elif failure.verdict is not Verdict.REFUSAL:
+        self.driver.send(Finished(leg.request.leg, leg.usage, served=failure is None or leg.has_begun))
+        if counts := self.metrics.pods.get(leg.pod.id):
+            counts.requests += 1
+        # A refusal counts only once another pod has served the request, and the router's own overload never does.
+        if failure is not None and failure.verdict is not Verdict.REFUSAL and failure.reason != "overload":
+            self._count_failure(context, leg, failure)
+
+    def _count_failure(self, context: RequestContext, leg: Leg, failure: Failure) -> None:
+        pod = leg.pod.id
+        if counts := self.metrics.pods.get(pod):
             counts.failures += 1
-            self.metrics.failures.labels(failure.reason).inc()
-            faults.warning("pod %s failed a request: %s", pod, failure, request_id=context.id)
-            if failure.verdict is not Verdict.ABORTED and self.fleet.pods.get(pod) is leg.pod:
-                self.fleet.report_failure(pod, down=failure.pod_is_down)
-                if failure.verdict is Verdict.FAULT:
-                    self.outliers.add(pod, time.monotonic())
+        self.metrics.failures.labels(failure.reason).inc()
+        faults.warning("pod %s failed a request: %s", pod, failure, request_id=context.id)
+        if failure.verdict is not Verdict.ABORTED and self.fleet.pods.get(pod) is leg.pod:
+            self.fleet.report_failure(pod, down=failure.pod_is_down)
 
     def _check_prediction(self, leg: Leg, usage: Usage) -> Usage:
         pod, assignment, reported = leg.pod.id, leg.assignment, usage.cached_tokens
@@ -115,5 +150,3 @@ class Outcomes:
             del self.metrics.pods[pod.id]
         if change in (Change.REMOVED, Change.SUSPECT):
             self._pods_that_report_hits.discard(pod.id)
-        if change in (Change.REMOVED, Change.HEALTHY, Change.RESTARTED):
-            self.outliers.clear(pod.id)

@@ -1,8 +1,7 @@
 """The stages of a request. The proxy and the endpoint picker both run them."""
 
-import contextlib
+import asyncio
 import itertools
-import math
 import time
 from dataclasses import dataclass, field
 
@@ -11,23 +10,28 @@ from msgspec.structs import replace
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.tracing import Tracer
 from warmpod_router.lifecycle.authenticator import Authenticator
+from warmpod_router.lifecycle.budget import MemoryBudget, Reservation
 from warmpod_router.lifecycle.context import REQUEST_ID_HEADER, Exchange, Leg, RequestContext, request_id
 from warmpod_router.lifecycle.intake import Intake, next_stage
 from warmpod_router.lifecycle.outcomes import Outcomes
 from warmpod_router.lifecycle.verdict import Verdict, stalled_client
 from warmpod_router.lifecycle.watchdog import Stalled, Watchdog
 from warmpod_router.live.driver import Driver
-from warmpod_router.protocol.errors import no_pod, try_later
+from warmpod_router.protocol.errors import no_pod, out_of_cpu, try_later
 from warmpod_router.scheduling.messages import Rejection, Submit
 from warmpod_router.settings import RouterSettings
 
 _MOST_LEGS = 3
+# Only so many requests start in one pass of the event loop, so that health checks and events keep up in a burst.
+_STARTS_AT_ONCE = 16
+_LONGEST_BACKLOG_SECONDS = 5.0
 
 
 @dataclass(kw_only=True)
 class Pipeline:
     settings: RouterSettings
     authenticator: Authenticator
+    budget: MemoryBudget
     intake: Intake
     driver: Driver
     outcomes: Outcomes
@@ -36,50 +40,64 @@ class Pipeline:
     in_flight: int = 0
     draining: bool = False
     _leg_ids: "itertools.count[int]" = field(default_factory=itertools.count)
+    _starts: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_AT_ONCE))
 
     async def serve(self, route: str, exchange: Exchange) -> None:
         """Takes one request from its headers to its last byte."""
         context, intake = self._begin(route, exchange), self.intake
         try:
             context.caller = self.authenticator.authenticate(exchange.headers)
-            self._admit()
-            with self.watchdog.watch(self.settings.client_timeout) as watch:
+            self._admit(exchange)
+            with self.watchdog.watch() as watch:
                 await intake.read(context, exchange, watch)
-                watch.limit, started = math.inf, time.monotonic()
-                with context.span.child("score") if context.span else contextlib.nullcontext():
-                    parsed = await intake.parse(context)
-                    await intake.tokenize(context, parsed)
-                    request = await intake.score(context, parsed, exchange.headers)
-                self.outcomes.metrics.decision.observe(time.monotonic() - started)
-                await self._schedule(context, replace(request, fallbacks=exchange.fallbacks), exchange)
+                await self._wait_for_cpu()
+                with self.outcomes.deciding(context):
+                    async with intake.room_to_parse(context):
+                        await intake.tokenize(context, await intake.parse(context))
+                    request = await intake.score(context, exchange)
+                await self._schedule(context, request, exchange)
             leg = await self._send(context, exchange)
             await exchange.relay(context, leg)
         except (ApiError, Stalled) as error:
             refusal = error if isinstance(error, ApiError) else stalled_client(error)
             context.status, context.refusal = refusal.status, refusal.code
             exchange.refuse(context, refusal)
+            _free_frames(error)
         except Exception:
             context.status = 500
             raise
         finally:
             self.in_flight -= 1
+            context.memory.resize(0)
             self.outcomes.learn(context)
+
+    def can_retry(self, context: RequestContext) -> bool:
+        return len(context.legs) < _MOST_LEGS and bool(self.driver.scheduler.eligible(_retry_of(context.legs[-1])))
 
     def _begin(self, route: str, exchange: Exchange) -> RequestContext:
         header = exchange.headers.get
         span = self.tracer.start(f"POST {route}", header("traceparent"), header("tracestate")) if self.tracer else None
         self.in_flight += 1
-        return RequestContext(request_id(header(REQUEST_ID_HEADER)), route, span)
+        return RequestContext(request_id(header(REQUEST_ID_HEADER)), route, span, Reservation(self.budget))
 
-    def _admit(self) -> None:
+    def _admit(self, exchange: Exchange) -> None:
         if self.in_flight > (limit := self.settings.max_in_flight):
             message = f"The router is at its limit of {limit} requests in progress (--max-in-flight)."
             raise try_later(429, "too_many_requests", message)
+        exchange.accept()
+
+    async def _wait_for_cpu(self) -> None:
+        since = time.monotonic()
+        async with self._starts:
+            if time.monotonic() - since > _LONGEST_BACKLOG_SECONDS:
+                raise out_of_cpu()
+            await next_stage()
 
     async def _schedule(self, context: RequestContext, request: Submit, exchange: Exchange) -> None:
         """Adds a leg, which ends the one before it, or raises `ApiError`."""
         request.leg, request.subset = next(self._leg_ids), exchange.reachable()
-        match await self.driver.schedule(request, context.prompt):
+        request.avoided |= self.outcomes.outliers.pods_that_failed(context.body_hash)
+        match await self.driver.schedule(request, None if request.stream else context.prompt):
             case Rejection(retry_after=None):
                 raise no_pod(context.model)
             case Rejection(retry_after=int(seconds)):
@@ -93,24 +111,35 @@ class Pipeline:
         await next_stage()
         while True:
             await exchange.send(context, leg := context.legs[-1])
-            if leg.failure is None or not await self._retry(context, leg, exchange):
+            leg.judge()
+            if not self._is_worth_a_retry(context, leg):
                 break
-        if leg.status is None:
-            assert leg.failure is not None
+            try:
+                await self._schedule(context, _retry_of(leg), exchange)
+            except ApiError:
+                break
+        if leg.status is None and leg.failure is not None:
             raise leg.failure.error
-        context.status, context.body = leg.status, b""  # A stream can last for minutes after its body was sent.
-        self.outcomes.begin_answer(leg)
+        self.outcomes.begin_answer(context, leg)
+        context.drop_request()
         return leg
 
-    async def _retry(self, context: RequestContext, leg: Leg, exchange: Exchange) -> bool:
-        if leg.verdict not in (Verdict.FAULT, Verdict.BUSY) or len(context.legs) == _MOST_LEGS:
-            return False
-        exclusions = [leg.request.excluded | {leg.pod.id}]
-        if leg.failure and leg.failure.reason == "broken" and len(context.legs) == 1:
-            # A kept-alive connection can break on a good pod, so a lone pod is tried again.
-            exclusions.append(frozenset())
-        for excluded in exclusions:
-            with contextlib.suppress(ApiError):
-                await self._schedule(context, replace(leg.request, excluded=excluded, retry=True), exchange)
-                return True
-        return False
+    def _is_worth_a_retry(self, context: RequestContext, leg: Leg) -> bool:
+        if leg.verdict is Verdict.REFUSAL:
+            # One refusal is the client's mistake. A pod that refuses twice in a row is checked against another.
+            return len(context.legs) == 1 and leg.pod.id in self.outcomes.outliers.failing
+        return leg.verdict in (Verdict.FAULT, Verdict.BUSY) and len(context.legs) < _MOST_LEGS
+
+
+def _retry_of(leg: Leg) -> Submit:
+    request = leg.request
+    if leg.failure and leg.failure.reason == "broken" and not request.retry:
+        # A kept-alive connection can break on a good pod, so a lone pod is tried again.
+        return replace(request, avoided=request.avoided | {leg.pod.id}, retry=True)
+    return replace(request, excluded=request.excluded | {leg.pod.id}, retry=True)
+
+
+def _free_frames(error: BaseException | None) -> None:
+    """A traceback holds the body in its frames, and in a cycle it would stay until the next full collection."""
+    while error is not None:
+        error.__traceback__, error = None, error.__context__

@@ -6,23 +6,26 @@ from enum import Enum, auto
 
 import aiohttp
 
+from warmpod_indexer.engines import Engine
+from warmpod_proto.runtime.connections import is_local_limit
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_router.lifecycle.watchdog import Stall, Stalled
-from warmpod_router.protocol.errors import try_later
+from warmpod_router.protocol.errors import out_of_cpu, out_of_descriptors, try_later
 
 _NOBODY_THERE = (errno.ECONNREFUSED, errno.EHOSTUNREACH)
+_LEAST_SILENCE_SECONDS = 1.0
 
 
 class Verdict(Enum):
     SUCCESS = auto()
     REFUSAL = auto()
-    """The pod found the request wrong. The client gets that answer."""
+    """Either the request or the pod is at fault. The pod is blamed only if another serves the same request."""
     BUSY = auto()
     """The pod cannot take the request now. Another pod is tried, and this one is not blamed."""
     FAULT = auto()
     """The pod failed. Another pod is tried, and the failure counts towards outlier ejection."""
     ABORTED = auto()
-    """The router itself ended the leg."""
+    """The router itself ended the leg: it is overloaded, or shutting down."""
 
 
 class Failure(Exception):
@@ -32,25 +35,41 @@ class Failure(Exception):
         super().__init__(error.message)
         self.verdict, self.error = verdict, error
         self.reason = reason
-        """A metric label: connect, broken, timeout, frozen, status or shutdown."""
+        """A metric label: connect, broken, timeout, frozen, status, shutdown or overload."""
         self.pod_is_down = pod_is_down
         """Whether to eject the pod without waiting for a health check."""
 
 
-def judge_status(status: int, adapter: str | None) -> Failure | None:
-    if status < 400:
+def judge_status(status: int, body: bytes, engine: Engine, adapter: str | None) -> Failure | None:
+    if status < 300:
         return None
     if status == 429 or (status == 404 and adapter):  # The adapter may have been unloaded a moment ago.
         verdict = Verdict.BUSY
-    else:  # 501 says that the model does not support the route.
-        verdict = Verdict.FAULT if status >= 500 and status != 501 else Verdict.REFUSAL
+    elif status < 500 or status == 501 or engine.is_client_error(status, body):  # 501: the model lacks the route.
+        verdict = Verdict.REFUSAL
+    else:
+        verdict = Verdict.FAULT
     return Failure(verdict, "status", ApiError(status, f"The pod answered {status}."))
 
 
-def judge_error(error: BaseException) -> Failure:
+def judge_silence(seconds: float, expected_seconds: float, stream: bool) -> Failure | None:
+    """For a client that gave up while its pod answered nobody. Without a stream, the answer may just be long."""
+    if seconds < _LEAST_SILENCE_SECONDS + 2 * expected_seconds:
+        return None
+    error = ApiError(504, f"The pod sent nothing for {seconds:.0f} s, and the client left.", code="pod_timeout")
+    return Failure(Verdict.FAULT if stream else Verdict.REFUSAL, "timeout", error)
+
+
+def judge_error(error: BaseException, *, router_lagged: bool = False) -> Failure:
+    if is_local_limit(error):
+        return Failure(Verdict.ABORTED, "overload", out_of_descriptors())
+    if router_lagged and isinstance(error, aiohttp.ConnectionTimeoutError):
+        return Failure(Verdict.ABORTED, "overload", out_of_cpu())
     if isinstance(error, Stalled):
         if error.cause is Stall.SHUTDOWN:
             return Failure(Verdict.ABORTED, "shutdown", stalled_client(error))
+        if error.cause is Stall.CLOSED:
+            return unreachable("it is shutting down")
         silence = "has stopped responding" if error.cause is Stall.FROZEN else f"sent nothing for {error.seconds:g} s"
         return Failure(Verdict.FAULT, error.cause.value, ApiError(504, f"The pod {silence}.", code="pod_timeout"))
     if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):

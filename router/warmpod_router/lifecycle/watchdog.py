@@ -5,6 +5,8 @@ One sweep serves all requests, because a timer set anew for each streamed chunk 
 
 import asyncio
 import math
+import time
+from collections.abc import Callable
 from enum import Enum
 from types import TracebackType
 from typing import Self
@@ -19,6 +21,7 @@ _FROZEN_SECONDS = 2.0
 class Stall(Enum):
     TIMEOUT = "timeout"
     FROZEN = "frozen"
+    CLOSED = "closed"
     SHUTDOWN = "shutdown"
 
 
@@ -32,7 +35,7 @@ class Stalled(Exception):
 class Watch:
     """Within it, an `await` raises `Stalled` once nothing has moved for `limit` seconds."""
 
-    __slots__ = ("_stalled", "_task", "_watches", "limit", "pod", "quiet")
+    __slots__ = ("_stalled", "_task", "_watches", "can_move", "limit", "pod", "quiet")
 
     def __init__(self, watches: set["Watch"], limit: float, pod: Pod | None) -> None:
         self._watches = watches
@@ -40,6 +43,8 @@ class Watch:
         self.limit = limit
         self.pod = pod
         """The pod that is being waited for, if any."""
+        self.can_move: Callable[[], bool] | None = None
+        """Set while nothing has come from the pod. It tells whether another pod could take the request."""
         self.quiet = 0.0
         """Seconds without progress. Set it to 0 whenever something moves."""
 
@@ -65,6 +70,15 @@ class Watch:
 class Watchdog:
     def __init__(self) -> None:
         self._watches: set[Watch] = set()
+        self._lag, self._sweep_due = 0.0, math.inf
+
+    def lag_seconds(self) -> float:
+        """The total time by which this process has been late."""
+        return self._lag + max(0.0, time.monotonic() - self._sweep_due)
+
+    def awaited_pods(self) -> set[Pod]:
+        """The pods with requests that have received nothing."""
+        return {watch.pod for watch in self._watches if watch.pod and watch.can_move}
 
     def watch(self, limit: float = math.inf, pod: Pod | None = None) -> Watch:
         return Watch(self._watches, limit, pod)
@@ -76,6 +90,7 @@ class Watchdog:
     async def run(self) -> None:
         # Time is counted in sweeps, so that a pause of this process is never blamed on a pod.
         while True:
+            self._lag, self._sweep_due = self.lag_seconds(), time.monotonic() + _SWEEP_SECONDS
             await asyncio.sleep(_SWEEP_SECONDS)
             suspects = [watch for watch in self._watches if watch.pod is not None and watch.pod.unresponsive]
             alive = {watch.pod for watch in suspects if watch.quiet < _FROZEN_SECONDS}
@@ -85,4 +100,7 @@ class Watchdog:
             for watch in self._watches:
                 if watch.quiet >= watch.limit:
                     watch.interrupt(Stall.TIMEOUT)
+                # An engine that is shutting down may leave its connections open, and never answer on them.
+                elif watch.can_move and watch.pod and watch.pod.refusing and watch.can_move():
+                    watch.interrupt(Stall.CLOSED)
                 watch.quiet += _SWEEP_SECONDS

@@ -1,7 +1,6 @@
 """Which pods may take a leg now. The scheduler asks at each pricing, so a held leg follows the fleet."""
 
 import math
-import time
 from collections.abc import Collection, Container, Mapping
 from typing import NamedTuple
 
@@ -35,9 +34,10 @@ class Eligibility:
         pods = _without(pods, request.excluded)
         # The rest are preferences: a doubtful pod is better than none.
         if self._outliers.failing:
-            pods = _without(pods, self._outliers.ejected(time.monotonic())) or pods
-            if request.retry:  # A request has few tries, so none is spent on a pod whose latest request failed.
-                pods = _without(pods, self._outliers.failing) or pods
+            pods = _without(pods, self._outliers.ejected()) or pods
+        pods = _without(pods, request.avoided) or pods
+        if request.retry:  # A request has few tries, so none is spent on a pod whose latest request failed.
+            pods = _without(pods, self._outliers.failing) or pods
         return pods
 
     def _serving(self, model: str | None) -> _Serving:

@@ -44,11 +44,9 @@ class Membership:
                 async with asyncio.timeout(self._indexer_timeout):
                     await self._read_listing()
 
-    def announce(self, pod: Pod, *, always: bool = True) -> None:
-        listed, ranks = self._block_sizes.get(pod.id, {}), pod.spec.ranks
-        # With vLLM's external data parallelism, each rank has its own HTTP port and keeps its global number.
-        if not pod.load or 0 in pod.load:
-            ranks = max(ranks, max([*pod.load, *listed], default=0) + 1)
+    def _announce(self, pod: Pod, *, always: bool = True) -> None:
+        listed = self._block_sizes.get(pod.id, {})
+        ranks = max(pod.spec.ranks, max(pod.load or listed, default=0) + 1)
         change = PodChanged(pod.id, pod.models.names[0] if pod.models else "", {r: listed.get(r) for r in range(ranks)})
         if always or change != self._announced.get(pod.id):
             self._announced[pod.id] = change
@@ -59,7 +57,7 @@ class Membership:
             self._block_sizes.pop(pod.id, None)
             self._driver.send(PodChanged(pod.id, self._announced.pop(pod.id).pool, {}))
             return
-        self.announce(pod, always=change is not Change.LOAD)
+        self._announce(pod, always=change is not Change.LOAD)
         for rank, load in pod.load.items() if change is Change.LOAD else ():
             self._driver.send(LoadMeasured(pod.id, rank, load))
 
@@ -75,7 +73,7 @@ class Membership:
         self._awaited = {(pod, rank) for pod, rank in self._awaited if rank in sizes.get(pod, ())}
         self._compare_names(set(sizes))
         for pod in self._fleet.pods.values():
-            self.announce(pod, always=False)
+            self._announce(pod, always=False)
 
     def _compare_names(self, listed: set[str]) -> None:
         """Warns of a pod that the indexer knows by another address. One listing may be behind, so it takes two."""

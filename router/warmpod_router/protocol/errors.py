@@ -5,12 +5,16 @@ import msgspec
 from warmpod_proto.runtime.errors import ApiError
 
 
-def body_too_large(limit: int) -> ApiError:
-    return ApiError(413, f"The body is over the limit of {limit} bytes (--max-body-bytes).", code="body_too_large")
-
-
 def no_pod(model: str | None) -> ApiError:
     return try_later(503, "no_pod", f"No healthy pod {f'serves {model[:200]!r}' if model else 'is available'}.")
+
+
+def out_of_descriptors() -> ApiError:
+    return try_later(429, "out_of_descriptors", "The router is out of file descriptors. Raise its limit (ulimit -n).")
+
+
+def out_of_cpu() -> ApiError:
+    return try_later(429, "router_overloaded", "The router is behind with its requests. It needs more CPU or replicas.")
 
 
 def try_later(status: int, code: str, message: str, seconds: int = 1) -> ApiError:

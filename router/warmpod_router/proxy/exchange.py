@@ -11,35 +11,46 @@ from aiohttp.http_exceptions import HttpProcessingError
 
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import error_response, stream_response
-from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext
+from warmpod_router.lifecycle.context import CLIENT_LEFT, LONGEST_DOCUMENT_BYTES, Leg, RequestContext
+from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.lifecycle.verdict import Failure, judge_error
-from warmpod_router.lifecycle.watchdog import Stalled, Watch, Watchdog
-from warmpod_router.protocol.errors import error_event
+from warmpod_router.lifecycle.watchdog import Stalled, Watch
+from warmpod_router.protocol.errors import error_event, out_of_descriptors
+from warmpod_router.protocol.events import is_keep_alive
 from warmpod_router.proxy import headers
+from warmpod_router.proxy.connections import InferenceServer
 from warmpod_router.proxy.shortcut import take_shortcut
 from warmpod_router.proxy.upstream import Upstream
-from warmpod_router.settings import RouterSettings
 
-# An answer up to this size is read whole, so that another pod can step in if it breaks.
-_WHOLE_ANSWER_BYTES = 4 * 2**20
 _POD_FAULTS = (aiohttp.ClientError, HttpProcessingError, OSError, RuntimeError, Stalled)
+_FLUSH_POLL_SECONDS = 0.02
 
 
 class ProxyExchange:
     fallbacks = 0
     answer: web.StreamResponse
 
-    def __init__(self, request: web.Request, settings: RouterSettings, upstream: Upstream, watchdog: Watchdog) -> None:
+    def __init__(
+        self, request: web.BaseRequest, server: InferenceServer, pipeline: Pipeline, upstream: Upstream
+    ) -> None:
         self.headers: Mapping[str, str] = request.headers
-        self._request, self._settings, self._upstream, self._watchdog = request, settings, upstream, watchdog
+        self._request, self._server, self._pipeline, self._upstream = request, server, pipeline, upstream
         self._response: aiohttp.ClientResponse | None = None
         self._opening = b""
+
+    def accept(self) -> None:
+        if not self._server.has_descriptors_for(self._pipeline.in_flight):
+            raise out_of_descriptors()
+        request = self._request
+        expects = request.headers.get("expect", "").lower() == "100-continue" and request.version >= (1, 1)
+        if expects and request.transport is not None:
+            request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     async def read(self) -> bytes:
         try:
             return await self._request.content.readany()
         except (web.RequestPayloadError, HttpProcessingError):
-            raise ApiError(400, "The body does not match its Content-Encoding or Transfer-Encoding.") from None
+            raise ApiError(400, "The body does not match its Transfer-Encoding.", code="invalid_encoding") from None
 
     def reachable(self) -> None:
         return None
@@ -47,6 +58,8 @@ class ProxyExchange:
     def refuse(self, context: RequestContext, error: ApiError) -> None:
         self.answer = error_response(error)
         self.answer.headers.update(context.answer_headers())
+        if self._pipeline.draining or error.code == "out_of_descriptors":
+            self.answer.force_close()
 
     def release(self) -> None:
         """Frees the connection to the pod. That cancels the pod's work, if it is unfinished."""
@@ -55,57 +68,63 @@ class ProxyExchange:
 
     async def send(self, context: RequestContext, leg: Leg) -> None:
         self.release()
+        settings, watchdog = self._pipeline.settings, self._pipeline.watchdog
         # The pod gets the listed spelling of the route, never the client's.
         url, query = leg.pod.spec.url + context.route, self._request.rel_url.raw_query_string
         sent = headers.for_pod(self._request.headers, context.caller.hidden_headers, context.request_headers())
-        limit = self._settings.first_byte_timeout if leg.request.stream else math.inf
+        lag = watchdog.lag_seconds()
         try:
-            with self._watchdog.watch(limit, leg.pod) as watch:
+            with watchdog.watch(settings.first_byte_timeout if leg.request.stream else math.inf, leg.pod) as watch:
+                watch.can_move = lambda: self._pipeline.can_retry(context)
                 self._response = await self._upstream.post(f"{url}?{query}" if query else url, sent, context.body)
-                self._opening = await self._read_opening(self._response, leg, watch)
+                await self._read_opening(self._response, context, leg, watch)
         except _POD_FAULTS as error:
-            leg.status, leg.failure = None, judge_error(error)
+            lagged = watchdog.lag_seconds() - lag > settings.connect_timeout / 2
+            leg.status, leg.failure = None, judge_error(error, router_lagged=lagged)
 
-    async def _read_opening(self, response: aiohttp.ClientResponse, leg: Leg, watch: Watch) -> bytes:
-        """Reads as much of the answer as is held back from the client: a stream's first event, or a whole document."""
+    async def _read_opening(
+        self, response: aiohttp.ClientResponse, context: RequestContext, leg: Leg, watch: Watch
+    ) -> None:
+        """Holds back a stream until its first output, and a document until its end, so that another pod can step in."""
         kind = response.headers.get("content-type", "")
         leg.answered(response.status, kind)
-        whole = response.status != 200 or "json" in kind.lower() or "content-length" in response.headers
-        chunks, size = [], 0
+        events, chunks, size = leg.events, [], 0
+        is_document = response.status != 200 or "json" in kind.lower() or "content-length" in response.headers
         while data := await response.content.readany():
-            watch.quiet, watch.limit = 0.0, self._settings.idle_timeout
-            if leg.events is not None and not (data := leg.events.feed(data)):
-                continue
-            chunks.append(data)
+            if events is None:
+                watch.quiet, watch.limit, watch.can_move = 0.0, self._pipeline.settings.idle_timeout, None
+            chunks.append(data if events is None else events.feed(data))
             size += len(data)
-            if leg.events is not None or not whole or size > _WHOLE_ANSWER_BYTES:
-                leg.first_output_at = time.monotonic()
-                return b"".join(chunks)
-        if leg.events is not None and not leg.events.concluded():
-            raise aiohttp.ClientPayloadError("the stream ended before its first event")
-        leg.document = b"".join(chunks)
-        return leg.document
+            has_room = context.memory.try_add(len(data)) and size <= LONGEST_DOCUMENT_BYTES
+            if not (has_room and (is_document if events is None else events.is_open)):
+                break
+        else:
+            if events is not None and events.is_open:
+                raise aiohttp.ClientPayloadError("the stream ended before its first output")
+        self._opening = b"".join(chunks)
+        if events is None and response.content.at_eof():
+            leg.document = self._opening
+        elif events is None or events.has_output:
+            leg.first_output_at = time.monotonic()
 
     async def relay(self, context: RequestContext, leg: Leg) -> None:
         response = self._response
         assert response is not None
         sent = headers.for_client(response.headers, context.answer_headers())
-        if leg.events is None and leg.first_output_at is None:
+        if is_whole := leg.events is None and leg.first_output_at is None:
             self.answer = web.Response(status=response.status, headers=sent, body=leg.document)
-            return
-        self.answer = stream_response(self._request, sent, response.status)
-        if leg.events is None:
-            self.answer.content_length = response.content_length
+        else:
+            self.answer = stream_response(self._request, sent, response.status)
+            if leg.events is None:
+                self.answer.content_length = response.content_length
+        if self._pipeline.draining:
+            self.answer.force_close()
         try:
-            with self._watchdog.watch() as watch:
+            with self._pipeline.watchdog.watch() as watch:
                 await self.answer.prepare(self._request)
-                await self._copy(response, leg, watch)
+                await self._finish(b"" if is_whole else await self._copy(response, leg, watch))
         except Stalled as stall:
-            if watch.pod is None:
-                context.status = CLIENT_LEFT
-                self._hang_up()
-            else:
-                await self._break_off(context, leg, judge_error(stall))
+            await self._break_off(context, leg, judge_error(stall))
         except Failure as failure:
             await self._break_off(context, leg, failure)
         except (ConnectionError, asyncio.CancelledError) as error:
@@ -115,16 +134,17 @@ class ProxyExchange:
             if not isinstance(error, ConnectionError):
                 raise
 
-    async def _copy(self, response: aiohttp.ClientResponse, leg: Leg, watch: Watch) -> None:
-        """Reads nothing from the pod while the client is behind."""
+    async def _copy(self, response: aiohttp.ClientResponse, leg: Leg, watch: Watch) -> bytes:
+        """Reads nothing from the pod while the client is behind. Returns what is left to write at the end."""
         content, answer, events, data, self._opening = response.content, self.answer, leg.events, self._opening, b""
-        idle_limit, client_limit = self._settings.idle_timeout, self._settings.client_timeout
         client = self._request.transport if "transfer-encoding" in answer.headers else None
         while True:
             if data:
-                watch.quiet, watch.limit, watch.pod = 0.0, client_limit, None
+                quiet = watch.quiet if events is not None and is_keep_alive(data) else 0.0
+                watch.limit, watch.pod = math.inf, None  # The connection has its own limit on a client that stalls.
                 await answer.write(data)
-            watch.quiet, watch.limit, watch.pod = 0.0, idle_limit, leg.pod
+                watch.quiet = quiet
+            watch.limit, watch.pod = self._pipeline.settings.idle_timeout, leg.pod
             try:
                 data = content.read_nowait()
                 if not data and events is not None and client is not None and not content.is_eof():
@@ -140,26 +160,25 @@ class ProxyExchange:
         framed = "transfer-encoding" in response.headers or "content-length" in response.headers
         if events is not None and not (framed or events.concluded()):
             raise judge_error(aiohttp.ServerDisconnectedError())
-        watch.quiet, watch.limit, watch.pod = 0.0, client_limit, None
-        await answer.write_eof(b"" if events is None else events.unfinished)
+        watch.limit, watch.pod = math.inf, None
+        return b"" if events is None else events.unfinished
+
+    async def _finish(self, ending: bytes) -> None:
+        """An answer is in flight until its last byte is written."""
+        await self.answer.write_eof(ending)
+        while (client := self._request.transport) is not None and client.get_write_buffer_size():  # noqa: ASYNC110
+            await asyncio.sleep(_FLUSH_POLL_SECONDS)
 
     async def _break_off(self, context: RequestContext, leg: Leg, failure: Failure) -> None:
         """Ends an answer that has begun, in a way that no client can take for a complete one."""
         self.release()
-        if leg.events is not None and leg.events.concluded():
-            ending = leg.events.unfinished
+        events, client = leg.events, self._request.transport
+        if events is not None and events.concluded():
+            ending = events.unfinished
         else:
             leg.failure, context.status = failure, failure.error.status
-            if leg.events is None:
-                self._hang_up()
-                return
             ending = error_event(context.route, failure.error)
-        try:
-            with self._watchdog.watch(self._settings.client_timeout):
-                await self.answer.write_eof(ending)
-        except (Stalled, ConnectionError):
-            self._hang_up()
-
-    def _hang_up(self) -> None:
-        if self._request.transport is not None:
-            self._request.transport.abort()
+        if client is not None and events is None:
+            client.abort()
+        elif client is not None and not client.is_closing():
+            await self.answer.write_eof(ending)

@@ -9,7 +9,7 @@ import asyncio
 import aiohttp
 
 from warmpod_router.lifecycle.watchdog import Watch
-from warmpod_router.protocol.usage import EventStream
+from warmpod_router.protocol.events import EventStream, is_keep_alive
 
 # Far below what makes aiohttp pause its parser, which would leave bytes behind.
 _LONGEST_READ = 4096
@@ -59,10 +59,10 @@ class _Shortcut(asyncio.Protocol):
         behind = client.is_closing() or client.get_write_buffer_size()
         if behind or len(data) > _LONGEST_READ or content.is_eof() or content.exception():
             self.end()
-        elif data := content.read_nowait():
-            self._watch.quiet = 0.0
-            if data := self._events.feed(data):
-                client.write(b"%x\r\n%b\r\n" % (len(data), data))
+        elif (data := content.read_nowait()) and (data := self._events.feed(data)):
+            client.write(b"%x\r\n%b\r\n" % (len(data), data))
+            if not is_keep_alive(data):
+                self._watch.quiet = 0.0
 
     def eof_received(self) -> bool | None:
         return self._parser.eof_received()

@@ -67,10 +67,17 @@ class Submit(Struct, tag=True, kw_only=True):
     subset: frozenset[str] | None = None
     """The only pods that may take the leg, if a gateway names any."""
     excluded: frozenset[str] = frozenset()
+    avoided: frozenset[str] = frozenset()
+    """Pods to use only if no other is eligible."""
     retry: bool = False
     """A retry is never held."""
     fallbacks: int = 0
     """How many next-best pods to name."""
+
+    @property
+    def kept_bytes(self) -> int:
+        """About the memory that the leg takes until it ends: four copies of its keys, and its scores."""
+        return 4 * len(self.prompt.keys if self.prompt else b"") + 200 * len(self.scores or ())
 
 
 class FirstToken(Struct, tag=True):
@@ -136,6 +143,8 @@ class Assignment(Struct, tag=True, kw_only=True):
     indexed_tokens: int | None
     """The same, if it rests on the index alone, so that a miss is the index's fault."""
     held_seconds: float
+    expected_seconds: float
+    """How long its first token should take."""
     fallbacks: list[str]
 
 

@@ -35,7 +35,7 @@ class FleetScheduler:
         self.wake_at = math.inf
         """When to send a `Tick`. Any message may bring it forward."""
         self._policy_name, self._policy = policy, load_policy(policy)
-        self._max_held, self._eligible = max_held, eligible
+        self._max_held, self.eligible = max_held, eligible
         self._dice = random.Random(seed)
         self._sample_at = -math.inf
 
@@ -48,10 +48,11 @@ class FleetScheduler:
                 ledger.entries[leg].first_token(now)
                 self._freed(ledger.entries[leg].target, now)
             case messages.Finished(leg, usage, served):
-                self._freed(ledger.close(leg, now, usage, served), now)
+                self._freed(target := ledger.close(leg, now, usage, served), now)
+                target.note_outcome(served, now)
             case messages.LoadMeasured(pod, rank, load):
-                if target := ledger.target(pod, rank):
-                    target.measured(load)
+                if measured := ledger.target(pod, rank):
+                    measured.measured(load)
             case messages.Tick():
                 return self._release(now)
             case messages.Rescored(leg, scores) if entry := ledger.entries.get(leg):
@@ -74,13 +75,13 @@ class FleetScheduler:
     def explain(self, request: Submit, now: float) -> Explanation:
         """Prices every eligible target as if the request came now, and books nothing."""
         match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
-        candidates = match.candidates(match.targets(self._eligible(request)), now)
+        candidates = match.candidates(match.targets(self.eligible(request)), now)
         priced = self._price(match, candidates, _place(match, candidates, now), now)
         return explanation(self._policy_name, self._policy.terms, match, priced)
 
     def _submit(self, request: Submit, now: float) -> list[Decision]:
         match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
-        eligible = self._eligible(request)
+        eligible = self.eligible(request)
         if not (candidates := match.candidates(self._policy.shortlist(match, eligible), now)):
             return [Rejection(request.leg)]
         place = _place(match, candidates, now)
@@ -116,7 +117,7 @@ class FleetScheduler:
 
     def _reprice(self, held: HeldLeg, now: float) -> list[Decision]:
         match, last = held.match, held.best.target
-        eligible = self._eligible(match.request)
+        eligible = self.eligible(match.request)
         targets = self._policy.shortlist(match, eligible)
         if last.pod in eligible and not last.removed and last not in targets:
             targets.append(last)
@@ -163,6 +164,7 @@ class FleetScheduler:
             predicted_tokens=best.predicted,
             indexed_tokens=best.cached if from_index else None,
             held_seconds=held,
+            expected_seconds=target.free_at - now,
             fallbacks=self._fallbacks(ranked, eligible, request.fallbacks) if request.fallbacks else [],
         )
         return [assignment, *entry.next_check()]

@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.metadata import version
 
 import msgspec
@@ -113,7 +113,7 @@ class StatusBoard:
             last_step_seconds=now % (window / STEPS),
             totals=totals.summary(),
             steps=[step.summary() for step in steps],
-            token_account=asdict(self._ledger.account),
+            token_account=msgspec.structs.asdict(self._ledger.account),
             pods=self._rows(indexed),
             decisions=list(self._recent),
         )

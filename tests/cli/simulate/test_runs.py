@@ -1,5 +1,6 @@
 import dataclasses
 
+import msgspec
 import pytest
 
 from warmpod.simulate.bound import pooled_bound
@@ -79,7 +80,7 @@ def test_the_token_account_adds_up_to_the_traffic_and_to_the_engines_hits():
     while simulation.tally.ended < 400:
         simulation.clock.run_next()
     account, tally = simulation.routers[0].ledger.account, simulation.tally
-    assert sum(dataclasses.astuple(account)) == tally.prompt_tokens
+    assert sum(msgspec.structs.astuple(account)) == tally.prompt_tokens
     assert account.cached == pytest.approx(tally.cached_tokens, rel=0.02)
     assert min(account.passed_over, account.evicted, account.never_seen) > 0
 

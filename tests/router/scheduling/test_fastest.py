@@ -226,7 +226,19 @@ def test_a_prompt_that_can_never_fit_is_not_held_and_leaves_no_trace():
     leg = fleet.choose(1_000_000)
     assert leg.placed
     leg.finish(fleet.now, failed=True)
-    assert fleet.terms(1000)["a"] == pytest.approx(before)
+    assert fleet.terms(1000)["a"]["wait"] == before["wait"]
+    assert (fleet.target("a").context_tokens, fleet.target("a").pool.prompt_tokens.value) == (90_000, 30_000)
+
+
+def test_a_failed_leg_counts_as_load_until_its_pod_serves_or_a_typical_life_has_passed():
+    fleet = Harness()
+    for pod in "aaab":
+        fleet.choose(100, to=pod).finish(fleet.now, failed=True)
+    assert [fleet.target(pod).running for pod in "ab"] == [3, 1]
+    fleet.serve(100, to="b", output=1)
+    assert [fleet.target(pod).running for pod in "ab"] == [3, 0]
+    fleet.now += 4
+    assert [pod.in_flight for pod in fleet.explain(100).pods] == [0, 0]
 
 
 def test_a_large_body_that_cannot_be_read_does_not_close_its_pod():

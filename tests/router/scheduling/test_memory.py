@@ -1,7 +1,6 @@
 """The memory of routed prefixes, the estimates for pods without events, and the token account."""
 
-import dataclasses
-
+import msgspec
 import pytest
 
 from tests.router.scheduling.harness import Harness, text
@@ -132,23 +131,26 @@ def test_every_prompt_token_is_accounted_for_once():
     fleet, prompt = Harness(), text(2049)
 
     def account_of(*arguments, **fields):
-        before = dataclasses.asdict(fleet.ledger.account)
+        before = msgspec.structs.asdict(fleet.ledger.account)
         fleet.serve(*arguments, **fields)
         fleet.now += 60
-        after = dataclasses.asdict(fleet.ledger.account)
+        after = msgspec.structs.asdict(fleet.ledger.account)
         return {name: after[name] - before[name] for name in after if after[name] != before[name]}
 
     assert account_of(prompt) == {"never_seen": 2049}
-    assert account_of(prompt, {"a": 2048}) == {"cached": 2048, "never_seen": 1}
+    assert account_of(prompt, {"a": 2048}) == {"cached": 2048, "block_tail": 1}
     assert account_of(prompt + text(99), {"a": 512}) == {"cached": 512, "evicted": 1536, "never_seen": 100}
     fleet.measure("a", running=200, waiting=2000)
     assert account_of(prompt, {"a": 1024, "b": 256}) == {
         "cached": 256,
         "passed_over": 768,
         "evicted": 1024,
-        "never_seen": 1,
+        "block_tail": 1,
     }
-    assert account_of(prompt, {"a": 2048}, to="b") == {"evicted": 2048, "never_seen": 1}
+    assert account_of(prompt, {"a": 2048}, to="b") == {"evicted": 2048, "block_tail": 1}
+    assert account_of(prompt, {"a": 2048}, to="a", reported=0) == {"mispredicted": 2048, "block_tail": 1}
+    assert account_of(2049, reported=2048) == {"cached": 2048, "block_tail": 1}
+    assert account_of(prompt, scores=None, reported=2000) == {"cached": 2000, "not_scorable": 49}
     assert account_of(prompt, scores=None) == {"not_scorable": 2049}
     assert account_of(1, prompt=None, size_hint=70) == {"not_scorable": 70}
 

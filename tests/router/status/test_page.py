@@ -92,7 +92,9 @@ async def test_the_figures_are_those_of_the_traffic_and_names_stay_text(page, ro
     await page.get_by_role("button", name="2 h").click()
     await expect(page.locator("#hit-rate")).to_contain_text("2 h ago")
     await expect(page.locator("#hit-rate .figure")).to_contain_text(re.compile(r"49\.2%.*100\.0% predicted exactly"))
-    await expect(page.locator("#account dd:has(b)")).to_have_text(["49.2%64", "0.0%0", "0.0%0", "50.8%66", "0.0%0"])
+    await expect(page.locator("#account dd:has(b)")).to_have_text(
+        ["49.2%64", *["0.0%0"] * 3, "0.8%1", "50.0%65", "0.0%0"]
+    )
     assert await page.locator("#latency .chart circle").count() >= 2
 
     dead, alive = await page.locator("#pods tbody tr").all()

@@ -1,7 +1,8 @@
 """Says, for every prompt token, why it was or was not a cache hit."""
 
 from array import array
-from dataclasses import dataclass
+
+import msgspec
 
 from warmpod_router.scheduling.state.prefix_tree import Keys
 
@@ -9,27 +10,34 @@ _SLOT_BITS = 22
 _SAMPLE_TOKENS = 256
 
 
-@dataclass(slots=True)
-class TokenAccount:
-    """Prompt tokens that pods have taken so far. Each is in exactly one of these."""
+class TokenAccount(msgspec.Struct):
+    """Prompt tokens that pods have served so far. Each is in exactly one of these."""
 
     cached: int = 0
-    """Cached on the chosen pod."""
+    """Cached on the chosen pod: as the engine reported, or as predicted where it reported nothing."""
+    mispredicted: int = 0
+    """Predicted to be cached there, and reported not to be."""
     passed_over: int = 0
     """Cached on another pod, which was passed over for its load."""
     evicted: int = 0
     """Routed before, and now cached nowhere. Approximate: see `SeenPrefixes`."""
+    block_tail: int = 0
+    """After the last whole block of a known prefix. Engines cache only whole blocks."""
     never_seen: int = 0
     not_scorable: int = 0
 
-    def record(self, tokens: int, cached: int, best: int, seen: int) -> None:
-        """Splits a prompt at the lengths of the chosen hit, the best hit and the prefix that was seen before."""
-        best = max(best, cached)
-        seen = max(seen, best)
+    def record(self, tokens: int, block_size: int, *, cached: int, predicted: int, best: int, seen: int) -> None:
+        """Splits a prompt at the true hit, the predicted hit, the best hit and the prefix that was seen before."""
+        predicted = max(predicted, cached)
+        best = max(best, predicted)
+        whole_blocks = max(seen - seen % block_size, best)
+        known = tokens if tokens - whole_blocks <= block_size else max(seen, whole_blocks)
         self.cached += cached
-        self.passed_over += best - cached
-        self.evicted += seen - best
-        self.never_seen += tokens - seen
+        self.mispredicted += predicted - cached
+        self.passed_over += best - predicted
+        self.evicted += whole_blocks - best
+        self.block_tail += known - whole_blocks
+        self.never_seen += tokens - known
 
 
 class SeenPrefixes:

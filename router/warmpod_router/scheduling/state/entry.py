@@ -100,13 +100,21 @@ class LedgerEntry:
             reported = usage.cached_tokens if usage else None
             memory.estimate(self._keys, target, unlisted=None if reported is None else reported > self._indexed)
 
-    def count_tokens(self, account: TokenAccount, seen_prefixes: SeenPrefixes) -> None:
-        prompt, size = self._request.prompt, self._memory.block_size
+    def count_tokens(self, account: TokenAccount, seen_prefixes: SeenPrefixes, usage: Usage | None) -> None:
+        prompt, size, tokens = self._request.prompt, self._memory.block_size, self._booking.tokens
+        reported = usage.cached_tokens if usage else None
         if prompt is None or prompt.estimated or self._request.scores is None:
-            account.not_scorable += self._booking.tokens
+            account.cached += reported or 0
+            account.not_scorable += max(0, ((usage and usage.prompt_tokens) or tokens) - (reported or 0))
             return
-        seen = seen_prefixes.visit(self._keys, self._best_hit // size) * size * prompt.reads_cache
-        account.record(prompt.tokens, self._predicted, self._best_hit, seen - seen % (self.target.block_size or 1))
+        account.record(
+            tokens,
+            self.target.block_size or size,
+            cached=self._predicted if reported is None else min(reported, tokens),
+            predicted=self._predicted,
+            best=self._best_hit,
+            seen=seen_prefixes.visit(self._keys, self._best_hit // size) * size * prompt.reads_cache,
+        )
 
     def _prefilled(self, now: float) -> None:
         if self._unannounced is not None:

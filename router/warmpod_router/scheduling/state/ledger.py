@@ -60,7 +60,7 @@ class Ledger:
         entry = self.entries.pop(leg)
         entry.close(now, usage, served)
         if served:  # A refused prompt was never cached, and must not later count as evicted.
-            entry.count_tokens(self.account, self._seen)
+            entry.count_tokens(self.account, self._seen, usage)
         return entry.target
 
     def shared_load(self, now: float) -> list[SharedLoad]:

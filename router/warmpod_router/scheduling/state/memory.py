@@ -8,13 +8,14 @@ from warmpod_router.scheduling.state.target import Target
 EVENT_GRACE_SECONDS = 1.0
 """How long after a prefill its events may still be on their way."""
 _ASSUMED_CACHE_TOKENS = 1_000_000
-_MOST_ESTIMATED_BLOCKS = 1 << 24
-_MOST_ESTIMATED_PROMPTS = 1 << 18
+_KEY_BYTES, _PROMPT_BYTES = 8, 1000
 
 
 class PrefixMemory:
     def __init__(self, block_size: int) -> None:
         self.block_size = block_size
+        self.max_estimated_bytes = 64 * 2**20
+        self.estimated_bytes = 0
         self.in_flight: PrefixTree[Target] = PrefixTree()
         """The prompts of running requests, which their pods cannot evict."""
         self.unannounced: PrefixTree[Target] = PrefixTree()
@@ -41,7 +42,8 @@ class PrefixMemory:
         """
         if not keys:
             return
-        recent = self._recent.setdefault(target, OrderedDict())
+        is_new, recent = target not in self._recent, self._recent.setdefault(target, OrderedDict())
+        before = self._bytes_of(target)
         handle = self.estimated.add(keys, target)
         if handle in recent:
             self.estimated.remove(handle, target)
@@ -52,11 +54,9 @@ class PrefixMemory:
             if earlier in recent:
                 recent[earlier] = False
             earlier = earlier.parent
-        cache_blocks = (target.cache_tokens or _ASSUMED_CACHE_TOKENS) // self.block_size
-        most_blocks = min(cache_blocks, _MOST_ESTIMATED_BLOCKS // len(self._recent))
-        most_prompts = _MOST_ESTIMATED_PROMPTS // len(self._recent)
-        while len(recent) > 1 and (self.estimated.blocks[target] > most_blocks or len(recent) > most_prompts):
-            self.estimated.remove(recent.popitem(last=False)[0], target)
+        self.estimated_bytes += self._bytes_of(target) - before
+        for each in self._recent if is_new else (target,):  # A new target makes every share smaller.
+            self._evict(each)
 
     def unlisted_blocks(self, path: list[tuple[int, Node[Target]]], target: Target) -> int:
         """How much of a path in `estimated` lies on an unlisted prompt, which events may never confirm or refute."""
@@ -64,5 +64,17 @@ class PrefixMemory:
         return next((depth for depth, node in reversed(path) if recent and recent.get(node)), 0)
 
     def forget(self, target: Target) -> None:
+        self.estimated_bytes -= self._bytes_of(target)
         for handle in self._recent.pop(target, ()):
             self.estimated.remove(handle, target)
+
+    def _evict(self, target: Target) -> None:
+        recent, before = self._recent[target], self._bytes_of(target)
+        most_blocks = (target.cache_tokens or _ASSUMED_CACHE_TOKENS) // self.block_size
+        most_bytes = self.max_estimated_bytes // len(self._recent)
+        while self._bytes_of(target) > most_bytes or (len(recent) > 1 and self.estimated.blocks[target] > most_blocks):
+            self.estimated.remove(recent.popitem(last=False)[0], target)
+        self.estimated_bytes += self._bytes_of(target) - before
+
+    def _bytes_of(self, target: Target) -> int:
+        return _KEY_BYTES * self.estimated.blocks.get(target, 0) + _PROMPT_BYTES * len(self._recent.get(target, ()))

@@ -1,7 +1,7 @@
 """The load on one target: one data-parallel rank of one pod."""
 
 import math
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
 
 from warmpod_indexer.pods import EngineLoad
@@ -14,6 +14,7 @@ _REFRESH_SECONDS = 0.25
 _PREFILL_SHARE_SECONDS = 20.0
 _RECENT_CHOICES_EACH = 32
 _ASSUMED_ADAPTER_SEATS = 64
+_MOST_UNSERVED = 256
 _GENERATED_SHARE = 0.6  # The part of a typical answer that a running request has produced, on average.
 _STEP_PREFILL_WORK = prefill_work(0, STEP_TOKENS)
 
@@ -83,6 +84,8 @@ class Target:
         self.adapters: Counter[str] = Counter()
         self.loaded_adapters: OrderedDict[str, None] = OrderedDict()
 
+        self._unserved: deque[float] = deque(maxlen=_MOST_UNSERVED)
+        """When each leg that was not served stops counting as load."""
         self.peers = OtherLoad()
         self.outside = OtherLoad()
         """What the engine's metrics show beyond the routers' requests."""
@@ -101,7 +104,7 @@ class Target:
 
     @property
     def running(self) -> int:
-        return self.in_flight + self.peers.in_flight + self.outside.in_flight
+        return self.in_flight + self.peers.in_flight + self.outside.in_flight + len(self._unserved)
 
     @property
     def total_context(self) -> float:
@@ -144,6 +147,8 @@ class Target:
         if self._queued_unstreamed and self.queue[0].due <= now:
             for booking in [each for each in self.queue if not each.stream and each.due <= now]:
                 self.dequeue(booking, now)
+        while self._unserved and self._unserved[0] <= now:
+            self._unserved.popleft()
         if now >= self._refreshed_at + _REFRESH_SECONDS:
             self.prefill_share *= math.exp((self._refreshed_at - now) / _PREFILL_SHARE_SECONDS)
             self._refreshed_at = now
@@ -203,6 +208,13 @@ class Target:
             self.adapters[booking.adapter] -= 1
             if not self.adapters[booking.adapter]:
                 del self.adapters[booking.adapter]
+
+    def note_outcome(self, served: bool, now: float) -> None:
+        """A pod that fails at once looks idle, and would draw traffic. So a failed leg counts for a typical life."""
+        if served:
+            self._unserved.clear()
+        else:
+            self._unserved.append(now + self.pool.prefill_seconds.value + self.pool.decode_seconds.value)
 
     def measured(self, load: EngineLoad) -> None:
         """Takes from the engine's metrics what the routers' own counts cannot tell."""

@@ -4,7 +4,7 @@ from collections import deque
 
 from warmpod_router.scheduling.state.prefix_tree import Keys, common_length
 
-_MOST_PROMPTS = 16
+_MOST_PROMPTS, _MOST_BLOCKS = 16, 2**15
 
 
 class UnconfirmedPrefixes:
@@ -16,7 +16,9 @@ class UnconfirmedPrefixes:
         if seq != self._seq:
             self._seq = seq
             self._sent.clear()
-        self._sent.append(keys)
+        self._sent.append(keys[:_MOST_BLOCKS] if len(keys) > _MOST_BLOCKS else keys)
+        while sum(map(len, self._sent)) > _MOST_BLOCKS:
+            self._sent.popleft()
 
     def held_blocks(self, keys: Keys, seq: int | None) -> int:
         """How many of `keys` those prompts start with. `seq` is the target's last batch now."""

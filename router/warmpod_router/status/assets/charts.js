@@ -1,8 +1,10 @@
 // The three charts over time, and the token account.
 const ACCOUNT = [
   ["cached", "Cached", "warm", "Found on the chosen pod."],
+  ["mispredicted", "Mispredicted", "bad", "Predicted, and not found."],
   ["passed_over", "Passed over", "amber", "Cached on a busier pod."],
   ["evicted", "Evicted", "violet", "Seen before, no longer cached."],
+  ["block_tail", "Block tail", "blue", "Known, but less than a block."],
   ["never_seen", "Never seen", "slate", "New text. No cache could help."],
   ["not_scorable", "Not scorable", "grey", "Routed by load alone."],
 ];

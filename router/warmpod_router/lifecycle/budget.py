@@ -1,0 +1,73 @@
+"""The memory that requests hold, against `--max-buffered-bytes`."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+
+from warmpod_proto.runtime.errors import ApiError
+from warmpod_router.protocol.errors import try_later
+
+# Large requests and stalled clients get only a part of the budget, so that usual requests still find room.
+_LARGE_BYTES = 2**20
+_BULK_SHARE = 0.75
+
+
+class MemoryBudget:
+    def __init__(self, limit: int, kept_bytes: Callable[[], int]) -> None:
+        """`kept_bytes` tells what is kept of requests that have ended."""
+        self.limit = limit
+        self.reserved = 0
+        self.overdraft = asyncio.Lock()
+        self._kept_bytes = kept_bytes
+
+    @property
+    def used(self) -> int:
+        return self.reserved + self._kept_bytes()
+
+    def exhausted(self) -> ApiError:
+        message = f"Requests in progress fill the router's {self.limit} bytes (--max-buffered-bytes)."
+        return try_later(429, "buffers_full", message)
+
+
+class Reservation:
+    """The part of the budget that one request or connection holds. It must be resized to 0 in the end."""
+
+    __slots__ = ("_budget", "_overdrawn", "size")
+
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+        self._overdrawn = False
+        self.size = 0
+
+    def fits(self, size: int, *, bulk: bool = False) -> bool:
+        limit = self._budget.limit * (_BULK_SHARE if bulk or size > _LARGE_BYTES else 1)
+        # A legal request that is larger than the whole budget passes alone, rather than never.
+        return self._budget.used - self.size + size <= limit or (self._budget.reserved == self.size and not bulk)
+
+    def resize(self, size: int) -> None:
+        self._budget.reserved += size - self.size
+        self.size = size
+
+    def try_add(self, size: int) -> bool:
+        if fits := self._overdrawn or self.fits(self.size + size):
+            self.resize(self.size + size)
+        return fits
+
+    def add(self, size: int) -> None:
+        if not self.try_add(size):
+            raise self._budget.exhausted()
+
+    @asynccontextmanager
+    async def scratch(self, size: int) -> AsyncIterator[None]:
+        """Gives room for a short time. Requests that find none take turns to go over the budget, and so all pass."""
+        before = self.size
+        try:
+            if self.try_add(size):
+                yield
+            else:
+                async with self._budget.overdraft:
+                    self._overdrawn = True
+                    yield
+        finally:
+            self._overdrawn = False
+            self.resize(before)

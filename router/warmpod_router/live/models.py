@@ -1,0 +1,54 @@
+"""The models that the fleet serves or has lately served. One whose pods have left is down, not unknown."""
+
+import time
+from collections import OrderedDict
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import GaugeMetricFamily
+
+from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Change, Pod
+from warmpod_proto.runtime.errors import ApiError, model_not_found
+from warmpod_router.protocol.errors import no_pod
+
+_REMEMBERED_SECONDS = 3600.0
+_REMEMBERED_NAMES = 4096
+
+
+class ModelDirectory:
+    def __init__(self, fleet: Fleet, registry: CollectorRegistry) -> None:
+        self._fleet = fleet
+        self._departed: OrderedDict[str, tuple[float, bool]] = OrderedDict()
+        """When a pod with each name last left, and whether the name is a base model's."""
+        fleet.subscribe(self._on_change)
+        registry.register(self)
+
+    def pod_counts(self) -> dict[str, int]:
+        """How many pods can serve each base model."""
+        names = [name for name, served in self._fleet.catalog().items() if name in served.names]
+        names += [name for name, (_, is_base) in self._departed.items() if is_base and self._left_lately(name)]
+        return {name: len(self._fleet.serving(name)) for name in names}
+
+    def unavailable(self, model: str | None) -> ApiError:
+        """The error for a model that no pod can serve now."""
+        # While no pod has listed its models, any name may be right.
+        known = model is None or self._fleet.knows(model) or self._left_lately(model) or not self._fleet.catalog()
+        return no_pod(model) if known else model_not_found(model or "")
+
+    def collect(self) -> Iterator[Metric]:
+        pods = GaugeMetricFamily("warmpod_router_model_pods", "Healthy pods that serve a model.", labels=["model"])
+        for name, count in self.pod_counts().items():
+            pods.add_metric([name], count)
+        yield pods
+
+    def _left_lately(self, name: str) -> bool:
+        return name in self._departed and time.monotonic() - self._departed[name][0] < _REMEMBERED_SECONDS
+
+    def _on_change(self, pod: Pod, change: Change) -> None:
+        if change is Change.REMOVED and pod.models:
+            for name in (*pod.models.adapters, *pod.models.names):
+                self._departed[name] = time.monotonic(), name in pod.models.names
+                self._departed.move_to_end(name)
+            while len(self._departed) > _REMEMBERED_NAMES:
+                self._departed.popitem(last=False)
