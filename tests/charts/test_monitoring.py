@@ -13,6 +13,8 @@ HEALTHY = {
     "process_cpu_seconds_total": "0+30x60",
     'warmpod_pod_healthy{pod="a"}': "1x60",
     'warmpod_pod_healthy{pod="b"}': "1x60",
+    'warmpod_router_model_pods{model="m"}': "1x60",
+    'warmpod_router_model_pods{model="n"}': "1x60",
     'warmpod_router_requests_total{status="200"}': FAST,
     'warmpod_router_requests_total{status="429"}': SLOW,
     'warmpod_router_requests_total{status="502"}': SLOW,
@@ -30,6 +32,7 @@ HEALTHY = {
 FAULTS = {
     "WarmpodDown": {"up": FLAT},
     "WarmpodNoServingPods": {'warmpod_pod_healthy{pod="a"}': "_", 'warmpod_pod_healthy{pod="b"}': "_"},
+    "WarmpodModelHasNoPods": {'warmpod_router_model_pods{model="n"}': "1x40 0x20"},
     "WarmpodPodUnhealthy": {'warmpod_pod_healthy{pod="a"}': FLAT},
     "WarmpodRequestsFailing": {'warmpod_router_requests_total{status="502"}': FAST},
     "WarmpodSheddingLoad": {'warmpod_router_requests_total{status="429"}': FAST},

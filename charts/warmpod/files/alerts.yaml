@@ -19,6 +19,14 @@ groups:
           summary: No healthy serving pod is known.
           description: Check that the selector matches ready pods, and that their port is right.
 
+      - alert: WarmpodModelHasNoPods
+        expr: max by (namespace, job, model) (warmpod_router_model_pods{job=~".*warmpod.*"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No pod can serve {{ $labels.model }}, so its requests get 503."
+          description: Check why its pods are not ready. For a model that was removed on purpose, this ends in an hour.
+
       - alert: WarmpodPodUnhealthy
         expr: max by (namespace, job, pod) (warmpod_pod_healthy{job=~".*warmpod.*"}) == 0
         for: 10m
