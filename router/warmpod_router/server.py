@@ -114,7 +114,7 @@ class Router:
         budget = MemoryBudget(settings.max_buffered_bytes, lambda: memory.estimated_bytes)
         metrics.buffered.set_function(lambda: budget.used)
         self.models = ModelDirectory(fleet, self._registry)
-        self._board = StatusBoard(settings.policy, fleet, scorer, scheduler.ledger)
+        self._board = StatusBoard(settings.policy, fleet, scorer, scheduler.ledger, outliers, self.models)
         self.pipeline: Pipeline = Pipeline(
             settings=settings,
             authenticator=self._authenticator,

@@ -1,4 +1,7 @@
-"""`make chaos`: requests through real processes on loopback, while workers, sidecars, indexer and Redis fail."""
+"""`make chaos`: requests through real processes on loopback, while workers, sidecars, indexer and Redis fail.
+
+A further pod joins three times. It passes its checks, and refuses every request, hangs, or streams an error.
+"""
 
 import argparse
 import asyncio
@@ -17,12 +20,20 @@ from pathlib import Path
 import aiohttp
 
 from tests.support.processes import Process, free_address, free_endpoint, free_port
+from tests.support.scripted_pods import DONE, answer, hang, scripted_pods, status, stream
 
 WORKERS, USERS, OUTPUT_TOKENS = 3, 24, 24
 REQUESTS_PER_SECOND = 110
 HANG_SECONDS = 60
 EXACT_WITHIN_SECONDS = 5
+PATIENCE_SECONDS = 3
+ERROR_EVENT = b'data: {"error": {"message": "generation failed", "code": 500}}\n\n'
 WORDS = "cache pod block token prefix router index event replay answer question system".split()  # noqa: SIM905
+
+
+async def fail_in_stream(request):
+    streamed = json.loads(await request.read())["stream"]
+    return await (stream(ERROR_EVENT, DONE) if streamed else status(500))(request)
 
 
 class Part:
@@ -37,7 +48,8 @@ class Part:
 
 
 class Deployment:
-    def __init__(self, stack):
+    def __init__(self, stack, broken_pod, seen):
+        self.broken_pod, self.seen = broken_pod, seen
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="warmpod-chaos-")))
 
         def start(*arguments):
@@ -59,7 +71,8 @@ class Deployment:
             shared += ["--pod", f"http://{pod},events={events},replay={replay}"]
         self.listen, self.admin, self.http, grpc = (free_address() for _ in range(4))
         self.indexer = start("indexer", "--http", self.http, "--grpc", grpc, "--checkpoint-interval", 1, *shared)
-        self.router = start("router", "--listen", self.listen, "--admin", self.admin, "--indexer", grpc, *shared)
+        flags = ["--listen", self.listen, "--admin", self.admin, "--indexer", grpc, "--pod", broken_pod.spec]
+        self.router = start("router", *flags, *shared)
 
 
 class Chaos:
@@ -69,6 +82,7 @@ class Chaos:
         self.system = {"role": "system", "content": self.text(80)}
         self.sent = self.allowed = 0
         self.next_at = 0.0
+        self.patience = HANG_SECONDS
         self.outages = []
         """[pod, from, until] of each killed or paused worker."""
         self.outcomes, self.complaints, self.slowest = Counter(), [], 0.0
@@ -80,6 +94,8 @@ class Chaos:
         parts = self.deployment
         await self.until(self.all_exact)
         await self.until(lambda: self.get(f"http://{parts.admin}/readyz"))
+        parts.broken_pod.health = status(503)
+        await self.until(lambda: self.has_metric(f'warmpod_pod_healthy{{pod="{parts.broken_pod.id}"}} 0'))
         faults = [
             ("worker killed", "kill", 2, [parts.workers[0]]),
             ("worker paused", "pause", 6, [parts.workers[1]]),
@@ -91,6 +107,9 @@ class Chaos:
             ("Redis paused", "pause", 5, [parts.redis]),
             ("indexer and Redis killed", "kill", 2, [parts.indexer, parts.redis]),
             ("worker and sidecar killed", "kill", 2, [parts.workers[2], parts.sidecars[2]]),
+            ("a pod refuses", status(400)),
+            ("a pod hangs", hang),
+            ("a pod streams errors", fail_in_stream),
         ]
         print(f"{'Fault':28}{'down':>6}{'indexer up after':>18}{'all exact after':>18}{'slowest request':>18}")
         async with asyncio.TaskGroup() as group:
@@ -101,7 +120,7 @@ class Chaos:
                 start, self.allowed = self.allowed, self.requests * (number + 1) // len(faults)
                 while self.sent < start + (self.allowed - start) // 10:
                     await asyncio.sleep(0.01)
-                await self.strike(*fault)
+                await (self.strike if len(fault) > 2 else self.add_broken_pod)(*fault)
         await self.check_the_end()
 
     async def strike(self, name, how, seconds, parts):
@@ -129,6 +148,23 @@ class Chaos:
             await asyncio.sleep(0.05)
         print(f"{name:28}{seconds:>4} s{indexer_start:>16.1f} s{took:>16.1f} s{self.slowest:>16.1f} s", flush=True)
 
+    async def add_broken_pod(self, name, act):
+        pod, seen, start = self.deployment.broken_pod, self.deployment.seen, self.sent
+        seen.clear()
+        self.slowest, self.patience = 0.0, PATIENCE_SECONDS if act is hang else HANG_SECONDS
+        pod.unscripted, pod.health = act, answer
+        while self.sent < self.allowed:
+            await asyncio.sleep(0.05)
+        pod.health, sent = status(503), self.sent - start
+        await self.until(lambda: self.has_metric(f'warmpod_pod_healthy{{pod="{pod.id}"}} 0'))
+        self.patience = HANG_SECONDS
+        if not 0 < len(seen) <= sent / (WORKERS + 1):
+            self.complaints.append(f"{name}: it got {len(seen)} of {sent} requests")
+        print(f"{name:28}{f'it got {len(seen)} of {sent} requests':>42}{self.slowest:>16.1f} s", flush=True)
+
+    async def has_metric(self, line):
+        return line in (await self.get(f"http://{self.deployment.admin}/metrics") or "")
+
     async def user(self):
         messages = []
         while self.sent < self.requests:
@@ -142,13 +178,16 @@ class Chaos:
             self.outcomes[await self.request(messages, stream=self.rng.random() < 0.5)] += 1
             messages.append({"role": "assistant", "content": self.text(4)})
 
-    async def request(self, messages, stream):
+    async def request(self, messages, stream, is_retry=False):
         body = {"model": "demo", "messages": messages, "max_tokens": OUTPUT_TOKENS, "stream": stream}
-        began = time.monotonic()
+        began, patience = time.monotonic(), HANG_SECONDS if is_retry else self.patience
         try:
-            async with asyncio.timeout(HANG_SECONDS), self.chat(body) as response:
+            async with asyncio.timeout(patience), self.chat(body) as response:
                 text = await response.text()
         except (TimeoutError, aiohttp.ClientError) as error:
+            if isinstance(error, TimeoutError) and patience < HANG_SECONDS:
+                await asyncio.sleep(0.2)
+                return f"{await self.request(messages, stream, is_retry=True)} after the client gave up once"
             self.complaints.append(f"a request hung or lost its connection: {error!r}")
             return "failed"
         self.slowest = max(self.slowest, time.monotonic() - began)
@@ -156,6 +195,8 @@ class Chaos:
         if response.status == 200 and finished:
             return "answered"
         pod, ended = response.headers.get("x-warmpod-pod"), time.monotonic()
+        if response.status == 400 and pod == self.deployment.broken_pod.id:
+            return "refused by the refusing pod, before it was suspected"
         was_struck = any(pod == struck and began <= until and ended >= since for struck, since, until in self.outages)
         if stream and response.status == 200 and was_struck and '"error"' in text:
             return "broke off with an error event, streaming from a struck worker"
@@ -207,8 +248,8 @@ async def main():
     options = parser.parse_args()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
     with ExitStack() as stack:
-        async with aiohttp.ClientSession() as session:
-            chaos = Chaos(Deployment(stack), session, options.requests, options.seed)
+        async with aiohttp.ClientSession() as session, scripted_pods({}) as ((broken_pod,), _, seen):
+            chaos = Chaos(Deployment(stack, broken_pod, seen), session, options.requests, options.seed)
             await chaos.run()
     for outcome, count in chaos.outcomes.most_common():
         print(f"{count:>7} {outcome}")

@@ -54,6 +54,8 @@ class Leg:
     has_begun: bool = False
     """Whether the pod began a good answer. A failure can still follow."""
     failure: Failure | None = None
+    is_blamed: bool = False
+    """Whether the failure is counted against the pod."""
     usage: Usage | None = None
 
     @property
@@ -176,7 +178,9 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
         )
         for leg in context.legs[-1:]:
             record.pod, record.rank = leg.pod.id, leg.assignment.rank
-            record.prompt_tokens = leg.assignment.prompt_tokens if leg.request.prompt else 0
+            # The engine's count is the true one, and is the only one for a prompt that was not tokenized.
+            counted = leg.usage.prompt_tokens if leg.usage else None
+            record.prompt_tokens = counted or (leg.assignment.prompt_tokens if leg.request.prompt else 0)
             record.predicted_tokens = leg.assignment.predicted_tokens
             record.cached_tokens = leg.usage.cached_tokens if leg.usage else None
             record.first_byte_seconds = leg.first_output_at and leg.first_output_at - context.arrived_at

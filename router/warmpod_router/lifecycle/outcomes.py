@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
@@ -34,7 +34,7 @@ class Outcomes:
     driver: Driver
     outliers: OutlierDetector
     metrics: RouterMetrics
-    keep: Callable[[RequestRecord], None]
+    keep: Callable[[RequestRecord, Sequence[Leg]], None]
     log_requests: bool
     _pods_that_report_hits: set[str] = field(default_factory=set)
 
@@ -78,7 +78,7 @@ class Outcomes:
             self._end_last_leg(context, context.legs[-1])
         record = RequestRecord.of(context, time.monotonic())
         self.metrics.ended(context, record)
-        self.keep(record)
+        self.keep(record, context.legs)
         level = logging.INFO if self.log_requests else logging.DEBUG
         if context.span is None and not log.isEnabledFor(level):
             return
@@ -120,12 +120,12 @@ class Outcomes:
             self._count_failure(context, leg, failure)
 
     def _count_failure(self, context: RequestContext, leg: Leg, failure: Failure) -> None:
-        pod = leg.pod.id
+        pod, leg.is_blamed = leg.pod.id, failure.verdict is not Verdict.ABORTED
         if counts := self.metrics.pods.get(pod):
             counts.failures += 1
         self.metrics.failures.labels(failure.reason).inc()
         faults.warning("pod %s failed a request: %s", pod, failure, request_id=context.id)
-        if failure.verdict is not Verdict.ABORTED and self.fleet.pods.get(pod) is leg.pod:
+        if leg.is_blamed and self.fleet.pods.get(pod) is leg.pod:
             self.fleet.report_failure(pod, down=failure.pod_is_down)
 
     def _check_prediction(self, leg: Leg, usage: Usage) -> Usage:

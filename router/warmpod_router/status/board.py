@@ -1,13 +1,14 @@
 """Gathers what the status page shows."""
 
+import operator
 import time
 from collections import deque
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
 from importlib.metadata import version
 
 import msgspec
 from aiohttp import web
+from msgspec.structs import astuple
 
 from warmpod_indexer.api.http import TOKENLESS_PATHS
 from warmpod_indexer.fleet.fleet import Fleet
@@ -16,9 +17,12 @@ from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response
-from warmpod_router.lifecycle.context import RequestRecord
+from warmpod_router.lifecycle.context import Leg, RequestRecord
+from warmpod_router.live.models import ModelDirectory
+from warmpod_router.live.outliers import OutlierDetector
+from warmpod_router.scheduling.state.account import TokenAccount
 from warmpod_router.scheduling.state.ledger import Ledger
-from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary
+from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary, TargetTotals, by_target
 from warmpod_router.status.page import Page
 
 _WINDOWS = (120, 900, 7200)
@@ -28,10 +32,16 @@ _RECENT = 50
 class PodRow(msgspec.Struct, kw_only=True, gc=False):
     pod: str
     rank: int
+    engine: str | None
     state: PodState | None
     """None while a remote indexer does not answer."""
+    cause: str
+    remedy: str
     healthy: bool | None
     problem: str | None
+    ejected: bool
+    failure: str | None
+    """Its latest failure, unless it has completed an answer since."""
     models: list[str]
     adapters: list[str]
     in_flight: int
@@ -40,7 +50,19 @@ class PodRow(msgspec.Struct, kw_only=True, gc=False):
     cached_tokens: int | None
     cache_tokens: int | None
     requests: int
+    """Within the window, as are the figures that follow."""
+    failures: int
+    retries: int
     hit_rate: float | None
+    unchecked: int
+    """The answers that count in `hit_rate` with their prediction."""
+
+
+class RefusalRow(msgspec.Struct, gc=False):
+    status: int
+    code: str | None
+    model: str | None
+    requests: int
 
 
 class StatusReport(msgspec.Struct, kw_only=True):
@@ -49,34 +71,36 @@ class StatusReport(msgspec.Struct, kw_only=True):
     now: float
     uptime: float
     indexer_problem: str | None
+    models_without_pods: list[str]
     window: int
     last_step_seconds: float
     """How much of the last step has passed."""
     totals: Summary
     steps: list[Summary]
-    token_account: Mapping[str, int]
+    token_account: TokenAccount
+    refusals: list[RefusalRow]
     pods: list[PodRow]
     decisions: list[RequestRecord]
 
 
-@dataclass(slots=True)
-class _Served:
-    requests: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-
-
 class StatusBoard:
-    def __init__(self, policy: str, fleet: Fleet, scorer: Scorer, ledger: Ledger) -> None:
-        self._policy = policy
-        self._fleet = fleet
-        self._scorer = scorer
-        self._ledger = ledger
+    def __init__(
+        self,
+        policy: str,
+        fleet: Fleet,
+        scorer: Scorer,
+        ledger: Ledger,
+        outliers: OutlierDetector,
+        models: ModelDirectory,
+    ) -> None:
+        self._policy, self._fleet, self._scorer = policy, fleet, scorer
+        self._ledger, self._outliers, self._models = ledger, outliers, models
         self._version = version("warmpod")
         self._started = time.monotonic()
         self._histories = Histories(_WINDOWS)
         self._recent: deque[RequestRecord] = deque(maxlen=_RECENT)
-        self._served: dict[str, dict[int, _Served]] = {}
+        self._failures: dict[str, str] = {}
+        self._accounted = astuple(ledger.account)
         fleet.subscribe(self._on_change)
 
     def add_routes(self, app: web.Application) -> None:
@@ -84,15 +108,20 @@ class StatusBoard:
         app[TOKENLESS_PATHS].add("/")  # A browser cannot send the token until the page has asked for it.
         app.router.add_get("/v1/status", self._serve_status)
 
-    def record(self, record: RequestRecord) -> None:
+    def record(self, record: RequestRecord, legs: Sequence[Leg]) -> None:
         self._recent.appendleft(msgspec.structs.replace(record, ended_at=time.time()))
-        self._histories.add(record, time.monotonic())
-        if record.pod is not None and (ranks := self._served.get(record.pod)) is not None:
-            served = ranks.get(record.rank) or ranks.setdefault(record.rank, _Served())
-            served.requests += 1
-            if record.status < 400:
-                served.prompt_tokens += record.prompt_tokens
-                served.cached_tokens += record.hit_tokens
+        totals = self._histories.current(time.monotonic())
+        totals.add(record)
+        before, self._accounted = self._accounted, astuple(self._ledger.account)
+        booked = map(operator.sub, self._accounted, before)
+        totals.account = TokenAccount(*map(operator.add, astuple(totals.account), booked))
+        for leg in legs:
+            target = totals.targets[leg.pod.id, leg.assignment.rank]
+            target.requests += 1
+            target.failures += leg.is_blamed
+            target.retries += leg is not legs[-1]
+            if leg.is_blamed and leg.pod.id in self._fleet.pods:
+                self._failures[leg.pod.id] = str(leg.failure)
 
     async def status(self, window: int) -> StatusReport:
         try:
@@ -109,12 +138,14 @@ class StatusBoard:
             now=time.time(),
             uptime=now - self._started,
             indexer_problem=problem,
+            models_without_pods=[model for model, pods in self._models.pod_counts().items() if not pods],
             window=window,
             last_step_seconds=now % (window / STEPS),
             totals=totals.summary(),
             steps=[step.summary() for step in steps],
-            token_account=msgspec.structs.asdict(self._ledger.account),
-            pods=self._rows(indexed),
+            token_account=totals.account,
+            refusals=[RefusalRow(*refusal, count) for refusal, count in totals.refusals.most_common()],
+            pods=self._rows(indexed, by_target(steps)),
             decisions=list(self._recent),
         )
 
@@ -124,18 +155,20 @@ class StatusBoard:
             raise ApiError(400, f"`window` is one of {', '.join(map(str, _WINDOWS))} seconds.", param="window")
         return json_response(await self.status(int(window)), headers={"Cache-Control": "no-store"})
 
-    def _rows(self, indexed: list[PodStatus]) -> list[PodRow]:
+    def _rows(self, indexed: list[PodStatus], served: dict[tuple[str, int], TargetTotals]) -> list[PodRow]:
         statuses: dict[tuple[str, int], PodStatus | None] = {
-            (pod.id, rank): None for pod in self._fleet.pods.values() for rank in range(pod.spec.ranks)
+            (each.pod, each.rank): None for each in self._ledger.targets()
         }
         statuses |= {(status.pod, status.rank): status for status in indexed}
-        in_flight = {(target.pod, target.rank): target.in_flight for target in self._ledger.targets()}
-        return [self._row(*key, status, in_flight.get(key, 0)) for key, status in statuses.items()]
+        ejected = self._outliers.ejected()
+        return [
+            self._row(*key, status, served.get(key) or TargetTotals(), key[0] in ejected)
+            for key, status in statuses.items()
+        ]
 
-    def _row(self, pod_id: str, rank: int, status: PodStatus | None, in_flight: int) -> PodRow:
-        pod = self._fleet.pods.get(pod_id)
+    def _row(self, pod_id: str, rank: int, status: PodStatus | None, served: TargetTotals, ejected: bool) -> PodRow:
+        pod, target = self._fleet.pods.get(pod_id), self._ledger.target(pod_id, rank)
         load = pod.load.get(rank) if pod else None
-        served = self._served.get(pod_id, {}).get(rank) or _Served()
         if pod and pod.models:
             models, adapters = list(pod.models.names), list(pod.models.adapters)
         else:
@@ -143,12 +176,17 @@ class StatusBoard:
         return PodRow(
             pod=pod_id,
             rank=rank,
+            engine=str(pod.engine) if pod and pod.models else None,
             state=status.state if status else None,
+            cause=status.cause if status else "",
+            remedy=status.remedy if status else "",
             healthy=pod.healthy if pod else None,
             problem=pod.problem if pod else None,
+            ejected=ejected,
+            failure=self._failures.get(pod_id) if pod_id in self._outliers.failing else None,
             models=models,
             adapters=adapters,
-            in_flight=in_flight,
+            in_flight=target.in_flight if target else 0,
             waiting=load.waiting if load else None,
             kv_usage=load.kv_usage if load else None,
             cached_tokens=(
@@ -156,11 +194,12 @@ class StatusBoard:
             ),
             cache_tokens=load.cache_tokens if load else None,
             requests=served.requests,
+            failures=served.failures,
+            retries=served.retries,
             hit_rate=served.cached_tokens / served.prompt_tokens if served.prompt_tokens else None,
+            unchecked=served.unchecked,
         )
 
     def _on_change(self, pod: Pod, change: Change) -> None:
-        if change is Change.ADDED:
-            self._served[pod.id] = {}
-        elif change is Change.REMOVED:
-            del self._served[pod.id]
+        if change in (Change.REMOVED, Change.HEALTHY):
+            self._failures.pop(pod.id, None)

@@ -1,67 +1,104 @@
-"""Finished requests, summed over time in a fixed amount of memory."""
+"""Finished requests, summed over time in a bounded amount of memory."""
 
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import msgspec
+from msgspec.structs import astuple
 
 from warmpod_router.lifecycle.context import RequestRecord
+from warmpod_router.scheduling.state.account import TokenAccount
 
 STEPS = 60
 # Latencies are counted in bins that grow by 5%, from 0.1 ms up.
 _SHORTEST, _GROWTH = 1e-4, 1.05
+_MOST_REFUSAL_KINDS = 24
+
+_Counts = TypeVar("_Counts", bound=msgspec.Struct)
+Refusal = tuple[int, str | None, str | None]
+"""A status, an error code, and the model that was asked for."""
 
 
 class Summary(msgspec.Struct, gc=False):
     requests: int
     errors: int
+    answered: int
+    """Requests with a prompt that a pod answered."""
     hit_rate: float | None
     first_byte_p50: float | None
     first_byte_p95: float | None
     checked: int
-    """Requests whose answer reported cached tokens."""
+    """Those of them whose answer reported cached tokens. The others count with their prediction."""
     exact: int
-    """Those of them for which it was the predicted number."""
+    """Those of the checked ones for which it was the predicted number."""
+
+
+class TargetTotals(msgspec.Struct, gc=False):
+    requests: int = 0
+    failures: int = 0
+    retries: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    unchecked: int = 0
+
+
+def added(kind: type[_Counts], parts: Iterable[_Counts]) -> _Counts:
+    return kind(*map(sum, zip(*map(astuple, parts), strict=True)))
 
 
 @dataclass(slots=True)
 class RequestTotals:
-    requests: int = 0
-    errors: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    checked: int = 0
-    exact: int = 0
+    counts: Counter[str] = field(default_factory=Counter)
     latencies: Counter[int] = field(default_factory=Counter)
+    refusals: Counter[Refusal] = field(default_factory=Counter)
+    account: TokenAccount = field(default_factory=TokenAccount)
+    targets: defaultdict[tuple[str, int], TargetTotals] = field(default_factory=lambda: defaultdict(TargetTotals))
 
     def add(self, record: RequestRecord) -> None:
-        self.requests += 1
+        counts, reported = self.counts, record.cached_tokens
+        counts["requests"] += 1
         if record.status >= 400:
-            self.errors += record.status >= 500 or record.status == 429
+            counts["errors"] += record.status >= 500 or record.status == 429
+            if record.pod is None and record.status != 499:
+                self._count_refusal((record.status, record.error, record.model), 1)
             return
-        reported = record.cached_tokens
-        self.prompt_tokens += record.prompt_tokens
-        self.cached_tokens += record.hit_tokens
-        self.checked += reported is not None
-        self.exact += reported == record.predicted_tokens
         # An answer that is not streamed comes all at once.
         latency = record.seconds if record.first_byte_seconds is None else record.first_byte_seconds
         self.latencies[round(math.log(max(latency / _SHORTEST, 1), _GROWTH))] += 1
+        if record.pod is not None and record.prompt_tokens:
+            counts["answered"] += 1
+            counts["prompt_tokens"] += record.prompt_tokens
+            counts["cached_tokens"] += (hit := record.hit_tokens)
+            counts["checked"] += reported is not None
+            counts["exact"] += reported == record.predicted_tokens
+            target = self.targets[record.pod, record.rank]
+            target.prompt_tokens += record.prompt_tokens
+            target.cached_tokens += hit
+            target.unchecked += reported is None
 
     def absorb(self, other: "RequestTotals") -> None:
-        self.requests += other.requests
-        self.errors += other.errors
-        self.prompt_tokens += other.prompt_tokens
-        self.cached_tokens += other.cached_tokens
-        self.checked += other.checked
-        self.exact += other.exact
+        """Adds all but the targets, which are many."""
+        self.counts.update(other.counts)
         self.latencies.update(other.latencies)
+        self.account = added(TokenAccount, (self.account, other.account))
+        for refusal, count in other.refusals.items():
+            self._count_refusal(refusal, count)
 
     def summary(self) -> Summary:
-        hit_rate = self.cached_tokens / self.prompt_tokens if self.prompt_tokens else None
-        median, tail = self._quantile(0.5), self._quantile(0.95)
-        return Summary(self.requests, self.errors, hit_rate, median, tail, self.checked, self.exact)
+        counts = self.counts
+        hit_rate = counts["cached_tokens"] / counts["prompt_tokens"] if counts["prompt_tokens"] else None
+        requests = counts["requests"], counts["errors"], counts["answered"]
+        return Summary(
+            *requests, hit_rate, self._quantile(0.5), self._quantile(0.95), counts["checked"], counts["exact"]
+        )
+
+    def _count_refusal(self, refusal: Refusal, count: int) -> None:
+        """Clients choose the names, so only the first few are kept."""
+        has_room = refusal in self.refusals or len(self.refusals) < _MOST_REFUSAL_KINDS
+        self.refusals[refusal if has_room else (*refusal[:2], None)] += count
 
     def _quantile(self, share: float) -> float | None:
         wanted = share * self.latencies.total()
@@ -71,6 +108,14 @@ class RequestTotals:
         return None
 
 
+def by_target(steps: Sequence[RequestTotals]) -> dict[tuple[str, int], TargetTotals]:
+    parts = defaultdict(list)
+    for step in steps:
+        for target, totals in step.targets.items():
+            parts[target].append(totals)
+    return {target: added(TargetTotals, totals) for target, totals in parts.items()}
+
+
 class Histories:
     """The last seconds of each window, in `STEPS` steps. A request is added once, and handed on once a second."""
 
@@ -78,10 +123,10 @@ class Histories:
         self._steps: dict[int, deque[tuple[int, RequestTotals]]] = {window: deque(maxlen=STEPS) for window in windows}
         self._second, self._totals = 0, RequestTotals()
 
-    def add(self, record: RequestRecord, now: float) -> None:
+    def current(self, now: float) -> RequestTotals:
         if int(now) != self._second:
             self._hand_on(now)
-        self._totals.add(record)
+        return self._totals
 
     def steps(self, window: int, now: float) -> list[RequestTotals]:
         """Oldest first. The last is still in progress."""
@@ -93,5 +138,7 @@ class Histories:
         for window, steps in self._steps.items():
             if not steps or steps[-1][0] != self._second * STEPS // window:
                 steps.append((self._second * STEPS // window, RequestTotals()))
-            steps[-1][1].absorb(self._totals)
+            (step := steps[-1][1]).absorb(self._totals)
+            for target, totals in self._totals.targets.items():
+                step.targets[target] = added(TargetTotals, (step.targets[target], totals))
         self._second, self._totals = int(now), RequestTotals()

@@ -1,6 +1,10 @@
+import time
+from types import SimpleNamespace
+
 from tests.support.processes import free_address
 from tests.support.scripted_pods import chat, eventually, rig
 from warmpod_proto.runtime.addresses import Address
+from warmpod_router.status import board
 
 
 async def test_with_its_indexer_away_a_router_still_shows_pods_and_decisions_but_no_prompt():
@@ -14,3 +18,16 @@ async def test_with_its_indexer_away_a_router_still_shows_pods_and_decisions_but
         assert [decision["pod"] for decision in status["decisions"]] == [router.pods[0].id]
         assert "private" not in await answer.text()
         assert (await router.session.get(f"{router.admin}/v1/status?window=5")).status == 400
+
+
+async def test_the_account_and_the_pods_counts_follow_the_window(monkeypatch):
+    async def counts(window):
+        status = await (await router.session.get(f"{router.admin}/v1/status?window={window}")).json()
+        return status["pods"][0]["requests"], sum(status["token_account"].values()) > 0, len(status["refusals"])
+
+    async with rig(1) as router:
+        await router.post(chat())
+        await router.post(chat(model="unknown"))
+        assert await counts(120) == (1, True, 1)
+        monkeypatch.setattr(board, "time", SimpleNamespace(time=time.time, monotonic=lambda: time.monotonic() + 200))
+        assert [await counts(120), await counts(900)] == [(0, False, 0), (1, True, 1)]

@@ -37,12 +37,20 @@ def test_the_median_is_within_three_percent(latencies):
 def test_requests_slide_out_of_the_short_window_first():
     histories = Histories((120, 900))
     for now in (1000.0, 1001.5, 1004.0):
-        histories.add(record(), now)
+        histories.current(now).add(record())
 
     def requests(window, now):
-        return [step.requests for step in histories.steps(window, now)]
+        return [step.summary().requests for step in histories.steps(window, now)]
 
     assert requests(120, 1007.0) == [0] * (STEPS - 4) + [2, 0, 1, 0]
     assert requests(120, 1007.0)[-4:] == [2, 0, 1, 0]  # Reading counts nothing twice.
     assert sum(requests(120, 1120.0)) == 1
     assert sum(requests(900, 1120.0)) == 3
+
+
+def test_names_that_clients_choose_take_a_bounded_room_and_no_refusal_is_lost():
+    totals = RequestTotals()
+    for number in range(1000):
+        totals.add(record(pod=None, status=404, error="model_not_found", model=f"model-{number}"))
+    assert len(totals.refusals) < 30
+    assert totals.refusals.total() == 1000

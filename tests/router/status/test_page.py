@@ -12,6 +12,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.support.fleet import INSTANT, Worker
 from tests.support.processes import free_address, wait_until, warmpod
+from tests.support.scripted_pods import chat, rig, status
 from warmpod import Client
 
 MODEL, REQUEST_ID = "<script>", '"><img>'
@@ -19,7 +20,7 @@ PROMPT = list(range(65))
 TOKEN = "let-me-in"
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=30_000)
 
 
 @pytest.fixture(scope="module")
@@ -97,11 +98,14 @@ async def test_the_figures_are_those_of_the_traffic_and_names_stay_text(page, ro
     )
     assert await page.locator("#latency .chart circle").count() >= 2
 
-    dead, alive = await page.locator("#pods tbody tr").all()
-    await expect(dead).to_contain_text(f"{router.dead}downcannot connect")
-    await expect(alive.locator("td")).to_have_text(
-        [router.pod, "exact", MODEL, "0", "0", "0%", "25% of 256", "2", "49%"]
-    )
+    await expect(page.locator("#hit-rate .basis")).to_have_text("The engines reported the hit in 2 of 2 answers.")
+    dead, why, alive = await page.locator("#pods tbody tr").all()
+    await expect(dead).to_contain_text(f"{router.dead}down")
+    await expect(why).to_contain_text("cannot connect")
+    model = re.compile(f"{re.escape(MODEL)} on warmpod")
+    cells = [router.pod, "exact", model, "0", "0", "0%", "25% of 256", "2", "0", "0", "49%"]
+    await expect(alive.locator("td")).to_have_text(cells)
+    await expect(page.locator("#refusals tbody td")).to_have_text(["1", "404", "No pod lists this model", "unknown"])
     decisions = page.locator("#decisions tbody")
     await expect(decisions).to_contain_text(f"{MODEL}{router.pod}65646498%")
     await expect(decisions).to_contain_text(REQUEST_ID)
@@ -124,11 +128,11 @@ async def test_two_thousand_pods_can_be_searched_and_sorted_on_a_phone(page):
     async def enlarge(route):
         answer = await route.fetch()
         if answer.ok:
-            status = await answer.json()
-            alive = next(pod for pod in status["pods"] if pod["healthy"])
-            status["pods"] = [alive | {"pod": f"pod-{n}:80", "in_flight": n % 1234} for n in range(2000)]
-            status["pods"][700]["state"] = "partial"
-        await route.fulfill(response=answer, json=status if answer.ok else None)
+            report = await answer.json()
+            alive = next(pod for pod in report["pods"] if pod["healthy"])
+            report["pods"] = [alive | {"pod": f"pod-{n}:80", "in_flight": n % 1234} for n in range(2000)]
+            report["pods"][700]["state"] = "partial"
+        await route.fulfill(response=answer, json=report if answer.ok else None)
 
     await page.set_viewport_size({"width": 380, "height": 700})
     await page.route("**/v1/status*", enlarge)
@@ -138,7 +142,48 @@ async def test_two_thousand_pods_can_be_searched_and_sorted_on_a_phone(page):
     await expect(first).to_contain_text("pod-700:80")
     await page.get_by_role("button", name="In flight").click()
     await expect(first).to_contain_text("pod-1233:80")
+    boxes = [await first.locator("td").nth(column).bounding_box() for column in (0, 3)]
+    assert all(0 <= box["x"] <= 380 - box["width"] for box in boxes), "a pod's name and load are seen together"
+    await page.evaluate("scrollTo(0, 0)")
+    await expect(page.locator("#warnings")).to_be_in_viewport()
     await page.get_by_label("Filter pods").fill("POD-199 exact")
     await expect(page.locator("#pods tbody tr")).to_have_count(11)
     assert await page.evaluate("document.documentElement.scrollWidth") <= 380
     await page.unroute_all(behavior="ignoreErrors")
+
+
+@pytest.mark.parametrize("token", ["wrong", "x" * 20_000, "\u00e9\n"], ids=["wrong", "long", "no header"])
+async def test_a_bad_stored_token_brings_the_form_back(page, token):
+    await expect(page.get_by_label("Admin token")).to_be_visible()
+    await page.evaluate("token => sessionStorage.setItem('token', token)", token)
+    await page.reload()
+    await expect(page.get_by_text("refused that token")).to_be_visible()
+
+
+async def test_a_refresh_keeps_a_selection(page, router):
+    await log_in(page)
+    await page.locator("#pods").get_by_text(router.pod).select_text()
+    await expect(page.locator("#live")).to_have_text("Paused")
+    assert await page.evaluate("getSelection().toString()") == router.pod
+    await page.evaluate("getSelection().removeAllRanges()")
+    await expect(page.locator("#live")).to_have_text("Live")
+
+
+async def test_failing_pods_and_guessed_figures_are_named_in_text(browser):
+    async with rig(policy="round-robin") as it, await browser.new_page() as page:
+        broken, good = it.pods
+        broken.unscripted = status(500)
+        for number in range(8):
+            await it.post(chat(f"A topic that has the number {number}. " * 3))
+        await page.goto(it.admin)
+        rows = page.locator("#pods tbody tr")
+        await expect(rows.nth(0)).to_contain_text(re.compile(f"{broken.id}(ejected|failing)"))
+        failed = str(sum(seen.pod == broken.id for seen in it.seen))
+        await expect(rows.nth(0).locator("[data-label=Failed], [data-label=Retried]")).to_have_text([failed] * 2)
+        await expect(rows.nth(1)).to_contain_text("The pod answered 500.")
+        await expect(rows.nth(2)).to_contain_text(re.compile(f"{good.id}estimated.*predicted"))
+        (listed,) = [pod for pod in await it.server.scorer.list_pods() if pod.pod == good.id]
+        assert listed.cause and listed.remedy
+        await expect(rows.nth(3)).to_have_text(f"{listed.cause} {listed.remedy}")
+        await expect(page.locator("#warnings li")).to_contain_text([broken.id, listed.remedy])
+        await expect(page.locator("#hit-rate")).to_contain_text(re.compile("tokens, predicted.*in 0 of 8", re.DOTALL))

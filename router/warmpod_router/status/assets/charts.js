@@ -78,8 +78,11 @@ function showCharts() {
   const [hits, latency, traffic] = ["#hit-rate", "#latency", "#traffic"].map((id) => $(id));
 
   const accuracy = `${percent(Math.floor((1000 * totals.exact) / totals.checked) / 1000, 1)} predicted exactly`;
-  const basis = `${count(totals.exact)} of ${plural(totals.checked, "answer")} reported the predicted cached_tokens`;
-  headline(hits, percent(totals.hit_rate, 1), ["of tokens"], totals.checked ? span("", accuracy, basis) : "");
+  const guessed = totals.checked < totals.answered;
+  const label = !guessed ? "of tokens" : totals.checked ? "of tokens, partly predicted" : "of tokens, predicted";
+  headline(hits, percent(totals.hit_rate, 1), [label], totals.checked ? accuracy : "");
+  const basis = `The engines reported the hit in ${count(totals.checked)} of ${plural(totals.answered, "answer")}.`;
+  $(".basis", hits).textContent = totals.answered ? basis : "";
   drawChart(hits, {
     series: [{ name: "hit rate", color: "warm", values: column("hit_rate"), area: true }],
     format: percent,
@@ -110,9 +113,9 @@ function showCharts() {
 }
 
 function showAccount() {
-  const account = view.status.token_account,
+  const { token_account: account, totals } = view.status,
     total = ACCOUNT.reduce((sum, [name]) => sum + account[name], 0);
-  $("#account .title .dim").textContent = `${short(total)} tokens since the router started`;
+  $("#account .title .dim").textContent = `${short(total)} tokens ${inWindow()}`;
   const parts = ACCOUNT.filter(([name]) => account[name]);
   $("#account .stack").replaceChildren(
     ...parts.map(([name, title, color]) =>
@@ -127,7 +130,9 @@ function showAccount() {
         html("b", {}, percent(total ? account[name] / total : null, 1)),
         short(account[name]),
       );
-      return html("div", {}, html("dt", {}, key(color), title), amount, html("dd", {}, meaning));
+      const unchecked = name === "cached" ? totals.answered - totals.checked : 0;
+      const text = unchecked ? `Only predicted for ${plural(unchecked, "answer")}.` : meaning;
+      return html("div", {}, html("dt", {}, key(color), title), amount, html("dd", {}, text));
     }),
   );
 }

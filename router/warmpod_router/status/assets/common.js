@@ -1,4 +1,4 @@
-// What the page shows, and how it makes nodes and writes numbers. The four scripts are served as one.
+// What the page shows, and how it makes nodes and writes numbers. The scripts are served as one.
 // Names come from pods and clients. They reach the page only as text nodes and attribute values, never as markup.
 const NONE = "\u2013";
 
@@ -9,6 +9,7 @@ const view = {
   sort: 1,
   descending: false,
   pods: 16,
+  refusals: 8,
   decisions: 8,
   hover: {},
 };
@@ -50,7 +51,15 @@ function duration(value) {
   return `${Math.floor(value / size)} ${unit}`;
 }
 
+const inWindow = () => `in the last ${duration(view.status.window)}`;
+
 function meter(share, color, label, title) {
   const bar = html("div", { color, style: { width: percent(Math.min(share, 1), 1) } });
   return html("div", { class: "meter", title }, html("div", { class: "track" }, bar), html("span", {}, ...label));
+}
+
+function grouped(items, keyOf) {
+  const groups = new Map();
+  for (const item of items) (groups.get(keyOf(item)) ?? groups.set(keyOf(item), []).get(keyOf(item))).push(item);
+  return groups;
 }

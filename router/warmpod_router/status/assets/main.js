@@ -3,18 +3,26 @@ const POLL_MS = 2000;
 
 function show() {
   if (!view.status) return;
-  const { policy, uptime, version, decisions } = view.status;
+  const { policy, uptime, version, refusals, decisions } = view.status;
   $("#about").textContent = `${policy} policy \u00b7 up ${duration(uptime)} \u00b7 v${version}`;
+  showWarnings();
   showCharts();
   showAccount();
   showPods();
+  $("#refusals").hidden = !refusals.length;
+  $("#refusals .title .dim").textContent = inWindow();
+  showRows("refusals", REFUSAL_COLUMNS, refusals, "");
   showRows("decisions", DECISION_COLUMNS, decisions, "No requests yet.");
 }
+
+// A refresh would replace the selected text, so the figures stand still until the selection is gone.
+const isSelecting = () => getSelection().toString() !== "" && getSelection().containsNode($("main"), true);
 
 function showLink(problem, offline = false) {
   Object.assign($("#notice"), { hidden: !problem, textContent: problem ?? "" });
   $("main").classList.toggle("stale", offline);
-  const [textContent, className] = view.paused ? ["Paused", "dim"] : offline ? ["Offline", "bad"] : ["Live", "good"];
+  const paused = view.paused || isSelecting();
+  const [textContent, className] = paused ? ["Paused", "dim"] : offline ? ["Offline", "bad"] : ["Live", "good"];
   Object.assign($("#live"), { textContent, className });
 }
 
@@ -29,13 +37,13 @@ function askForToken(needed) {
 }
 
 let timer, latest;
-async function poll() {
+async function poll(byTimer) {
   clearTimeout(timer);
   const mine = (latest = Symbol()),
     token = sessionStorage.getItem("token");
   let status, failure;
   try {
-    const headers = token ? { Authorization: `Bearer ${token.replace(/[^ -~]/g, "?")}` } : {};
+    const headers = token ? { Authorization: `Bearer ${token.slice(0, 4096).replace(/[^ -~]/g, "?")}` } : {};
     // A path alone would fail on a page that was opened with a user name in its URL.
     const url = new URL(`v1/status?window=${view.window}`, location.origin + location.pathname);
     const answer = await fetch(url, { headers, signal: AbortSignal.timeout(10000) });
@@ -45,12 +53,14 @@ async function poll() {
     failure = "nothing";
   }
   if (mine !== latest) return;
-  if (failure === 401) return askForToken(true);
-  if (!view.paused && !document.hidden) timer = setTimeout(poll, POLL_MS);
+  // A proxy in front of the router may have its own way to refuse a token.
+  if (failure === 401 || (token && [400, 403, 431].includes(failure))) return askForToken(true);
+  if (!view.paused && !document.hidden) timer = setTimeout(poll, POLL_MS, true);
   if (failure) {
     const age = view.status ? ` These figures are from ${clock(view.status.now)}.` : "";
     return showLink(`The router answers ${failure}.${age}`, true);
   }
+  if (byTimer && isSelecting()) return showLink(null);
   view.status = status;
   askForToken(false);
   showLink(status.indexer_problem && `Requests are routed without the index: ${status.indexer_problem}`);
@@ -59,6 +69,7 @@ async function poll() {
 
 for (const [id, columns] of [
   ["pods", POD_COLUMNS],
+  ["refusals", REFUSAL_COLUMNS],
   ["decisions", DECISION_COLUMNS],
 ]) {
   $(`#${id} thead tr`).append(
@@ -88,7 +99,7 @@ for (const chart of document.querySelectorAll(".chart")) {
   chart.onpointermove = chart.onpointerleave = (event) => {
     const at = event.clientX - chart.getBoundingClientRect().left;
     view.hover = event.type === "pointermove" ? { [chart.parentNode.id]: at } : {};
-    showCharts();
+    if (!isSelecting()) showCharts();
   };
 }
 $("#live").onclick = () => {

@@ -1,26 +1,42 @@
-// The tables of pods and of recent decisions.
+// The tables of pods, refusals and recent decisions.
 
-// Worst first, which is the order of the table.
+// Each state's colour, worst first, which is the order of the table. Any other state is one that is not exact.
 const STATES = {
-  down: ["bad", "It fails its health checks, and gets no requests."],
-  starting: ["dim", "Its first health check has not ended."],
-  recovering: ["warn", "Missed events are being fetched."],
-  partial: ["warn", "What the index lists is there, and more may be."],
-  unknown: ["dim", "The indexer says nothing about it."],
-  estimated: ["dim", "It publishes no events. Its cache is guessed from what was routed to it."],
-  exact: ["good", "Every event since its cache was empty has been applied."],
+  down: "bad",
+  ejected: "bad",
+  failing: "bad",
+  starting: "dim",
+  recovering: "warn",
+  partial: "warn",
+  unknown: "dim",
+  estimated: "dim",
+  exact: "good",
 };
 
-const stateOf = (pod) => (pod.healthy === false ? (pod.problem ? "down" : "starting") : (pod.state ?? "unknown"));
-const pill = (state, text = state) => span(`pill ${STATES[state][0]}`, text, STATES[state][1]);
+function stateOf(pod) {
+  if (pod.healthy === false) return pod.problem ? "down" : "starting";
+  return pod.ejected ? "ejected" : pod.failure ? "failing" : (pod.state ?? "unknown");
+}
+
+// What is wrong with a pod, and what to do about it. Empty for one that is exact and serves.
+function noteOf(pod) {
+  if (pod.healthy === false) return pod.problem ? `It gets no requests: ${pod.problem}.` : "";
+  if (pod.ejected || pod.failure)
+    return `${pod.failure ?? ""} ${pod.ejected ? "It is ejected, and will be tried again. " : ""}Read its engine's log.`;
+  return `${pod.cause} ${pod.remedy}`.trim();
+}
+
+const colorOf = (state) => STATES[state] ?? "warn";
+const orderOf = (state) => Object.keys(STATES).indexOf(state in STATES ? state : "partial");
+const pill = (state, text = state) => span(`pill ${colorOf(state)}`, text);
 const fillOf = (pod) =>
   pod.cached_tokens != null && pod.cache_tokens ? Math.min(1, pod.cached_tokens / pod.cache_tokens) : null;
 
 function modelsCell(pod) {
-  if (pod.problem) return span("clip bad", pod.problem, pod.problem);
   const notes = [
     pod.adapters.length && `+ ${plural(pod.adapters.length, "adapter")}`,
     pod.healthy == null && "(events only)",
+    pod.engine && `on ${pod.engine}`,
   ];
   const title = [...pod.models, ...pod.adapters].join("\n");
   return html(
@@ -39,7 +55,7 @@ function fillCell(pod) {
 
 const POD_COLUMNS = [
   { name: "Pod", value: target, cell: (pod) => span("mono clip", target(pod), target(pod)) },
-  { name: "State", value: (pod) => Object.keys(STATES).indexOf(stateOf(pod)), cell: (pod) => pill(stateOf(pod)) },
+  { name: "State", value: (pod) => orderOf(stateOf(pod)), cell: (pod) => pill(stateOf(pod)) },
   { name: "Model", value: (pod) => pod.models[0] ?? "", cell: modelsCell },
   { name: "In flight", number: true, value: (pod) => pod.in_flight, help: "Requests from this router" },
   { name: "Waiting", number: true, value: (pod) => pod.waiting, help: "Requests in the engine's own queue" },
@@ -50,14 +66,42 @@ const POD_COLUMNS = [
     cell: (pod) => (pod.kv_usage == null ? span("dim", NONE) : meter(pod.kv_usage, "blue", [percent(pod.kv_usage)])),
   },
   { name: "Cache fill", value: fillOf, cell: fillCell, help: "Held by prefixes that can give a hit" },
-  { name: "Requests", number: true, value: (pod) => pod.requests, help: "Since the router started" },
+  { name: "Requests", number: true, value: (pod) => pod.requests, help: "In the chosen window" },
+  {
+    name: "Failed",
+    number: true,
+    value: (pod) => pod.failures,
+    cell: (pod) => span(pod.failures ? "bad" : "", count(pod.failures)),
+  },
+  { name: "Retried", number: true, value: (pod) => pod.retries, help: "Sent on to another pod" },
   {
     name: "Hit rate",
     number: true,
     value: (pod) => pod.hit_rate,
-    cell: (pod) => percent(pod.hit_rate),
-    help: "Since the router started",
+    cell: (pod) => `${percent(pod.hit_rate)}${pod.unchecked ? " predicted" : ""}`,
+    help: "In the chosen window",
   },
+];
+
+const REASONS = {
+  body_too_large: "The body is over --max-body-bytes",
+  buffers_full: "--max-buffered-bytes is reached",
+  context_length_exceeded: "The prompt is over --max-prompt-tokens",
+  invalid_api_key: "No API key, or a wrong one",
+  model_not_found: "No pod lists this model",
+  no_pod: "No healthy pod serves this model",
+  out_of_descriptors: "The router is out of file descriptors",
+  overloaded: "The pods are busy, and --max-held is reached",
+  router_overloaded: "The router is short of CPU",
+  too_many_requests: "--max-in-flight is reached",
+};
+const reasonOf = (code) => REASONS[code] ?? code?.replaceAll("_", " ") ?? "The request is not valid";
+
+const REFUSAL_COLUMNS = [
+  { name: "Requests", number: true, value: (row) => row.requests },
+  { name: "Status", number: true, cell: (row) => String(row.status) },
+  { name: "Reason", cell: (row) => reasonOf(row.code) },
+  { name: "Model asked for", cell: (row) => span("clip", row.model ?? NONE, row.model) },
 ];
 
 function hitCell(row) {
@@ -78,7 +122,7 @@ const DECISION_COLUMNS = [
       ),
   },
   { name: "Model", cell: (row) => span("clip", row.model ?? NONE, row.model) },
-  { name: "Pod", cell: (row) => (row.pod ? span("mono", target(row)) : span("dim", "none")) },
+  { name: "Pod", cell: (row) => (row.pod ? span("mono", target(row)) : span("dim", row.status === 499 ? "none" : reasonOf(row.error))) },
   { name: "Prompt", number: true, value: (row) => row.prompt_tokens || null, help: "Tokens" },
   {
     name: "Predicted",
@@ -103,10 +147,18 @@ const DECISION_COLUMNS = [
   },
 ];
 
-function showRows(id, columns, rows, emptyText) {
+// `note` gives a row a second line of text.
+function showRows(id, columns, rows, emptyText, note = () => "") {
   const cell = (column, row) =>
-    html("td", { class: column.number && "number" }, column.cell?.(row) ?? count(column.value(row)));
-  const shown = rows.slice(0, view[id]).map((row) => html("tr", {}, ...columns.map((column) => cell(column, row))));
+    html(
+      "td",
+      { class: column.number && "number", "data-label": column.name },
+      column.cell?.(row) ?? count(column.value(row)),
+    );
+  const shown = rows.slice(0, view[id]).flatMap((row) => {
+    const line = html("tr", {}, ...columns.map((column) => cell(column, row)));
+    return note(row) ? [line, html("tr", { class: "note" }, html("td", { colspan: columns.length }, note(row)))] : line;
+  });
   if (!rows.length) shown.push(html("tr", {}, html("td", { class: "empty", colspan: columns.length }, emptyText)));
   $(`#${id} tbody`).replaceChildren(...shown);
   Object.assign($(`#${id} .more`), {
@@ -120,14 +172,9 @@ const collate = new Intl.Collator("en", { numeric: true }).compare;
 function showPods() {
   const { pods } = view.status,
     words = $("#filter").value.toLowerCase().split(/\s+/);
-  const counts = Object.keys(STATES).map((state) => [state, pods.filter((pod) => stateOf(pod) === state).length]);
-  $("#pod-counts").replaceChildren(
-    ...counts
-      .reverse()
-      .filter(([, n]) => n)
-      .map(([state, n]) => pill(state, `${count(n)} ${state}`)),
-  );
-  const text = (pod) => [target(pod), stateOf(pod), ...pod.models, ...pod.adapters].join(" ").toLowerCase();
+  const states = [...grouped(pods, stateOf)].sort(([a], [b]) => orderOf(b) - orderOf(a));
+  $("#pod-counts").replaceChildren(...states.map(([state, all]) => pill(state, `${count(all.length)} ${state}`)));
+  const text = (pod) => [target(pod), stateOf(pod), pod.engine, ...pod.models, ...pod.adapters].join(" ").toLowerCase();
   const { value } = POD_COLUMNS[view.sort],
     direction = view.descending ? -1 : 1;
   const compare = (a, b) => (typeof a === "string" ? collate(a, b) : (a ?? -1) - (b ?? -1));
@@ -141,5 +188,6 @@ function showPods() {
     POD_COLUMNS,
     rows,
     pods.length ? "No pod matches the filter." : "No pods yet. Name some with --pod, --selector or --dns.",
+    noteOf,
   );
 }
