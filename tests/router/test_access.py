@@ -76,7 +76,9 @@ async def test_the_admin_token_and_api_keys_open_different_doors(secret):
 
 @pytest.mark.parametrize("checked_here", [True, False])
 async def test_tenants_cannot_see_each_others_cache(secret, checked_here):
-    async with rig(1, salt_by_key=True, api_key_file=secret("alice", "bob") if checked_here else None) as it:
+    async with rig(
+        [{"owner": "warmpod"}], salt_by_key=True, api_key_file=secret("alice", "bob") if checked_here else None
+    ) as it:
 
         async def send(key, **fields):
             response = await it.post(chat("A long and private prompt. " * 50, **fields), **bearer(key))

@@ -1,12 +1,16 @@
 """The router before pods that describe themselves as each engine does."""
 
+import asyncio
 import json
 import time
+
+import pytest
+from aiohttp import web
 
 from tests.router.test_with_events import BLOCK, COMPLETIONS, completion, is_heard, store
 from tests.support import recordings
 from tests.support.processes import free_endpoint
-from tests.support.scripted_pods import eventually, rig
+from tests.support.scripted_pods import DONE, EVENT, after, chat, eventually, rig, status, stream
 from warmpod_proto.kv.events import AllBlocksCleared, encode_batch
 from warmpod_proto.kv.framing import make_topic
 from warmpod_proto.kv.publisher import Publisher, PublisherSettings
@@ -93,3 +97,96 @@ async def test_sglang_stays_exact_when_next_turns_outrun_its_events():
             for _ in range(10):
                 it.server.scorer.note_outcome(it.pods[0].id, 0, predicted, 144)
             assert await is_exact() is exact
+
+
+@pytest.mark.parametrize("asked", [{"model": "sql"}, {"model": "demo:sql"}, {"lora_path": "sql"}], ids=str)
+async def test_each_engine_gets_an_adapter_by_the_name_that_selects_it(asked):
+    pods = [sglang(adapters=["sql"]), vllm(adapters=["sql"]), {"adapters": ["sql"]}]
+    async with rig(pods) as it:
+        it.script += [status(429)] * 2
+        assert (await it.post(body := chat(**asked))).status == 200
+        sent = {seen.pod: seen.json() for seen in it.seen}
+        assert [sent[pod.id] for pod in it.pods] == [body | {"model": "demo:sql"}, body | {"model": "sql"}, body]
+
+
+async def test_sglang_gets_its_name_of_an_adapter_on_routes_without_a_prompt():
+    async with rig([sglang(adapters=["sql"])]) as it:
+        for model in ("sql", "demo"):
+            await it.post({"model": model, "input": "a"}, "/v1/embeddings")
+        assert [seen.json()["model"] for seen in it.seen] == ["demo:sql", "demo"]
+
+
+async def test_a_key_s_requests_go_only_where_its_salt_is_honoured_on_that_route():
+    pods = [vllm(), sglang(), vllm("0.26.0"), sglang("0.5.23"), LLAMA_CPP, {}]
+    async with rig(pods, salt_by_key=True, policy="round-robin") as it:
+        for route, honouring in (("/v1/chat/completions", 4), ("/v1/messages", 2)):
+            answers = [await it.post(chat(max_tokens=1), route, headers={"x-api-key": "key"}) for _ in range(12)]
+            assert {answer.headers["x-warmpod-pod"] for answer in answers} == {pod.id for pod in it.pods[:honouring]}
+
+
+@pytest.mark.parametrize(
+    ("pod", "named", "takes_own_salt"),
+    [(sglang("0.5.23"), "sglang 0.5.23", False), (LLAMA_CPP, "llama.cpp", False), ({}, "openai", True)],
+)
+async def test_isolation_that_no_pod_gives_is_refused_with_the_cause(pod, named, takes_own_salt):
+    async with rig([pod], salt_by_key=True) as it:
+        response = await it.post(chat(max_tokens=1), "/v1/messages", headers={"x-api-key": "key"})
+        error = (await response.json())["error"]
+        assert (response.status, it.seen) == (501, [])
+        assert named in error["message"] and "/v1/messages" in error["message"]
+    async with rig([pod]) as it:
+        assert (await it.post(chat(max_tokens=1), "/v1/messages")).status == 200
+        response = await it.post(chat(max_tokens=1, cache_salt="mine"), "/v1/messages")
+        assert response.status == (200 if takes_own_salt else 501)
+
+
+async def test_a_salted_request_waits_for_the_pod_that_honours_it_and_takes_no_other():
+    async with rig([vllm(), LLAMA_CPP], health_interval=0.05) as it:
+        await it.pods[0].stop()
+        await it.reaches(1, "pod_healthy")
+        assert (await it.refusal(chat(cache_salt="mine")), it.seen) == ((503, "no_pod"), [])
+
+
+@pytest.mark.parametrize(("choices", "too_low"), [(1, 1), (2, 0)])
+async def test_a_later_choice_s_hit_is_no_misprediction(choices, too_low):
+    async def report_a_hit(_):
+        return web.json_response({"usage": {"prompt_tokens": 100, "prompt_tokens_details": {"cached_tokens": 96}}})
+
+    async with rig([vllm()]) as it:
+        it.script.append(report_a_hit)
+        await it.post(completion(list(range(100))) | {"n": choices}, COMPLETIONS)
+        await it.comes_to_rest()
+        assert await it.metric("router_predictions_total", result="too_low") == too_low
+
+
+async def test_llama_cpp_s_hits_go_to_the_token_and_a_busy_slot_shares_nothing():
+    async def predicted(tokens):
+        return int((await it.post(completion(tokens), COMPLETIONS)).headers["x-warmpod-cached-tokens"])
+
+    tokens, gate = list(range(200)), asyncio.Event()
+    async with rig([LLAMA_CPP]) as it:
+        assert [await predicted(each) for each in (tokens, tokens, [*tokens[:137], 7], tokens)] == [0, 199, 137, 137]
+        it.script.append(after(gate))
+        running = asyncio.create_task(predicted(tokens))
+        await eventually(lambda: len(it.seen) == 5)
+        assert await predicted(tokens) == 0
+        gate.set()
+        assert await running == 199
+
+
+async def test_llama_cpp_s_timings_are_its_usage():
+    last = b'data: {"choices": [], "timings": {"cache_n": 30, "prompt_n": 70, "predicted_n": 1}}\n\n'
+    async with rig([LLAMA_CPP]) as it:
+        it.script.append(stream(EVENT, last, DONE))
+        await it.post(completion(list(range(100))) | {"stream": True}, COMPLETIONS)
+        await it.reaches(30, "router_prompt_tokens_total", outcome="cached")
+
+
+async def test_llama_cpp_s_500_for_a_client_s_mistake_blames_no_pod():
+    async def mistake(_):
+        return web.json_response({"error": {"code": 500, "message": "Failed to parse messages: no role"}}, status=500)
+
+    async with rig([LLAMA_CPP] * 2) as it:
+        it.script.append(mistake)
+        assert ((await it.post(chat())).status, len(it.seen)) == (500, 1)
+        assert await it.metric("router_failures_total") == 0

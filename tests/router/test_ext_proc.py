@@ -192,7 +192,9 @@ async def test_a_gateway_in_another_body_mode_is_told_so():
 
 async def test_keys_salts_and_ranks_work_as_in_the_proxy(tmp_path):
     (tmp_path / "keys").write_text("alice")
-    async with gateway([{"options": ",ranks=2"}], api_key_file=tmp_path / "keys", salt_by_key=True) as it:
+    async with gateway(
+        [{"options": ",ranks=2", "owner": "vllm"}], api_key_file=tmp_path / "keys", salt_by_key=True
+    ) as it:
         assert await it.exchange().request() == 401
         exchange = it.exchange()
         await exchange.request(extra={"authorization": "Bearer alice", "content-length": str(len(BODY))})

@@ -157,7 +157,7 @@ class ScriptedPod:
                 for name in self.models
             ]
             return web.json_response({"data": bases + adapters})
-        if request.method == "GET" or request.path.endswith(("/tokenize", "/render")):
+        if request.method == "GET" or request.path.endswith(("/tokenize", "/render", "/apply-template")):
             raise web.HTTPNotFound
         seen = Seen(self.id, request.raw_path, request.headers, await request.read())
         self._seen.append(seen)

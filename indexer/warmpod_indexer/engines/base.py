@@ -65,6 +65,8 @@ class Engine:
     """False if no setting makes it publish KV events."""
     event_delay_steps: ClassVar[int] = 0
     """How many decode steps a change to its cache can wait before it is published."""
+    stripped_options: ClassVar[Mapping[str, str]] = {}
+    """Request options that would corrupt its events: the name of each, by the field that holds it."""
     advice: ClassVar[Advice] = Advice()
 
     version: str | None = None

@@ -86,6 +86,8 @@ class Vllm(Engine):
     owner = "vllm"
     pages: ClassVar[tuple[str, ...]] = ("/version", "/kv_event_sources", "/metrics")
     metrics = _METRICS
+    # Set to `full`, it announces cached blocks again with no second removal, so an index would list them for ever.
+    stripped_options: ClassVar[Mapping[str, str]] = {"vllm_xargs": "kv_cache_report_mode"}
     advice = Advice(
         caching_on="Start the engine with --enable-prefix-caching, not --no-enable-prefix-caching.",
         cached_tokens_on="Start the engine with --enable-prompt-tokens-details.",
@@ -135,9 +137,11 @@ class Vllm(Engine):
         return adapter
 
     def _honours_salt(self, route: str) -> bool | None:
-        if route.startswith(_GENERATION_ROUTES):
+        if route in _GENERATION_ROUTES:
             return True
         if route == "/v1/messages":
             return self.at_least(0, 27, 1)
-        # The pooling routes. Earlier releases were not looked at.
+        # For the rest, earlier releases were not looked at.
+        if route in ("/v1/chat/completions/batch", "/generative_scoring", "/inference/v1/generate"):
+            return self.at_least(0, 32) or None
         return self.at_least(0, 25) or None

@@ -88,6 +88,13 @@ class RequestContext:
     body_hash: int = 0
     model: str | None = None
     """The name that the client asked for, which may be one that no pod serves."""
+    own_model: str | None = None
+    """The `model` in the client's JSON body, which may name an adapter in another way than `model` does."""
+    sent_model: str | None = None
+    """The `model` in `body`, if the router has changed it."""
+    is_salted: bool = False
+    has_choices: bool = False
+    """Whether it asks for several answers to its prompt."""
     has_prompt: bool = False
     stream: bool = False
     max_tokens: int | None = None

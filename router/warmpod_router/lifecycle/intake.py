@@ -3,13 +3,16 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import xxhash
 
+from warmpod_indexer.engines import STRIPPED_OPTIONS
 from warmpod_indexer.fleet.fleet import Fleet
+from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodState
@@ -18,7 +21,7 @@ from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.logs import ThrottledLog
-from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
+from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, Leg, RequestContext
 from warmpod_router.lifecycle.metrics import RouterMetrics
 from warmpod_router.lifecycle.watchdog import Watch
 from warmpod_router.live.membership import Membership
@@ -29,6 +32,9 @@ from warmpod_router.scheduling.messages import KeyedPrompt, Submit
 from warmpod_router.settings import RouterSettings
 
 log = ThrottledLog(__name__)
+
+_Edit = TypeVar("_Edit")
+_Result = TypeVar("_Result")
 
 BLOCK_SIZE = 16
 """The block size of the router's own keys, whatever the engines use."""
@@ -80,14 +86,17 @@ class Intake:
             case Route.FORM:
                 context.model = bodies.form_model(context.body)
             case Route.JSON:
-                context.model = await self.tokenizers.parse_model(context.body)
+                context.model = context.own_model = await self.tokenizers.parse_model(context.body)
                 await _edit(context)
             case Route.PROMPT:
                 parsed = await self.tokenizers.parse(context.route, context.body)
                 context.memory.add(parsed.parsed_bytes - _PARSED_BYTES_PER_BYTE * len(context.body))
                 context.model, context.has_prompt, context.is_batch = parsed.model, True, len(parsed.prompts) > 1
                 context.stream, context.max_tokens = parsed.stream, parsed.max_tokens
-                if context.caller.salt_key is not None or "vllm_xargs" in parsed.fields:
+                own_model, choices = parsed.fields.get("model"), parsed.fields.get("n")
+                context.own_model = own_model if isinstance(own_model, str) else parsed.model
+                context.is_salted, context.has_choices = bool(parsed.salt), type(choices) is int and choices > 1
+                if context.caller.salt_key is not None or not STRIPPED_OPTIONS.keys().isdisjoint(parsed.fields):
                     if salt := await _edit(context):
                         parsed.salt = parsed.fields["cache_salt"] = salt
                     parsed.body = context.body
@@ -114,6 +123,8 @@ class Intake:
         await next_stage()
         request = await self.describe(context.model, prompt)
         request.stream, request.max_tokens, request.fallbacks = context.stream, context.max_tokens, exchange.fallbacks
+        request.must_isolate = context.caller.salt_key is not None
+        request.salted_route = context.route if request.must_isolate or context.is_salted else None
         request.size_hint = len(context.body) // _BYTES_PER_TOKEN
         request.rank = _number(exchange.headers.get(RANK_HEADER), 5)
         if context.has_prompt and request.scores is None:
@@ -135,11 +146,28 @@ class Intake:
             base_model = served.names[0] if served.root or request.adapter else model
         if prompt is not None:
             request.prompt = KeyedPrompt.of(prompt, base_model, request.adapter, BLOCK_SIZE)
+            if self.membership.has_slots(model):
+                request.prompt.token_ids = prompt.tokens.tobytes()
             if not prompt.estimated:
                 with contextlib.suppress(ScorerUnavailable):
                     request.scores = await self.scorer.score(prompt)
                     await self.membership.catch_up(request.scores)
         return request
+
+    async def name_adapter(self, context: RequestContext, leg: Leg) -> None:
+        """Writes the leg's adapter into the body by the name that the pod's engine selects it by."""
+        if (adapter := leg.request.adapter) is None or context.own_model is None or not context.body:
+            return
+
+        def name_on(pod: Pod | None) -> str | None:
+            name = pod and pod.models and pod.engine.adapter_model(pod.models.names[0], adapter)
+            return name or context.own_model
+
+        name, fallbacks = name_on(leg.pod), leg.assignment.fallbacks
+        # A gateway sends a fallback the same body.
+        fallbacks[:] = [pod for pod in fallbacks if name_on(self.fleet.pods.get(pod)) == name]
+        if name and name != (context.sent_model or context.own_model):
+            context.body, context.sent_model = await _in_thread_if_large(bodies.with_model, context.body, name), name
 
     async def _await_model(self, model: str | None) -> None:
         """Looks once more for a pod, as the router may just have started, or the adapter just have been loaded."""
@@ -154,11 +182,12 @@ class Intake:
 
 async def _edit(context: RequestContext) -> str | None:
     """Returns the salt that was set, if any."""
-    if len(context.body) <= _INLINE_BYTES:
-        context.body, salt = bodies.edited(context.body, context.caller.salt_key)
-    else:
-        context.body, salt = await asyncio.to_thread(bodies.edited, context.body, context.caller.salt_key)
+    context.body, salt = await _in_thread_if_large(bodies.edited, context.body, context.caller.salt_key)
     return salt
+
+
+async def _in_thread_if_large(edit: Callable[[bytes, _Edit], _Result], body: bytes, change: _Edit) -> _Result:
+    return edit(body, change) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(edit, body, change)
 
 
 def _number(header: str | None, most_digits: int) -> int | None:

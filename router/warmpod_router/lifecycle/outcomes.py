@@ -111,7 +111,7 @@ class Outcomes:
         # A batch reports a sum over prompts, of which only one was scored.
         if failure is None and leg.request.prompt is not None and not context.is_batch:
             usage = read_usage(leg.document) if leg.events is None else leg.events.usage()
-            leg.usage = usage and self._check_prediction(leg, usage)
+            leg.usage = usage and self._check_prediction(leg, usage, context.has_choices)
         self.driver.send(Finished(leg.request.leg, leg.usage, served=failure is None or leg.has_begun))
         if counts := self.metrics.pods.get(leg.pod.id):
             counts.requests += 1
@@ -128,7 +128,7 @@ class Outcomes:
         if leg.is_blamed and self.fleet.pods.get(pod) is leg.pod:
             self.fleet.report_failure(pod, down=failure.pod_is_down)
 
-    def _check_prediction(self, leg: Leg, usage: Usage) -> Usage:
+    def _check_prediction(self, leg: Leg, usage: Usage, has_choices: bool) -> Usage:
         pod, assignment, reported = leg.pod.id, leg.assignment, usage.cached_tokens
         if reported is not None:
             if leg.pod.healthy:
@@ -138,6 +138,8 @@ class Outcomes:
             reported = 0
         else:
             return usage
+        if has_choices and reported > assignment.predicted_tokens:
+            return usage._replace(cached_tokens=None)  # A later choice has hit the blocks of the first.
         self.metrics.compare(pod, assignment.predicted_tokens, reported)
         if assignment.indexed_tokens is not None:
             self.scorer.note_outcome(pod, assignment.rank, assignment.indexed_tokens, reported)

@@ -17,7 +17,7 @@ from warmpod_router.lifecycle.outcomes import Outcomes
 from warmpod_router.lifecycle.verdict import Verdict, stalled_client
 from warmpod_router.lifecycle.watchdog import Stalled, Watchdog
 from warmpod_router.live.driver import Driver
-from warmpod_router.protocol.errors import no_pod, out_of_cpu, try_later
+from warmpod_router.protocol.errors import out_of_cpu, try_later
 from warmpod_router.scheduling.messages import Rejection, Submit
 from warmpod_router.settings import RouterSettings
 
@@ -99,7 +99,7 @@ class Pipeline:
         request.avoided |= self.outcomes.outliers.pods_that_failed(context.body_hash)
         match await self.driver.schedule(request, None if request.stream else context.prompt):
             case Rejection(retry_after=None):
-                raise no_pod(context.model)
+                raise self.intake.models.ineligible(request)
             case Rejection(retry_after=int(seconds)):
                 message = f"The pods are busy, and {self.settings.max_held} requests wait in the router (--max-held)."
                 raise try_later(429, "overloaded", message, seconds)
@@ -110,7 +110,8 @@ class Pipeline:
         """Returns the leg whose answer the client gets. Until then the client has seen nothing, so legs may fail."""
         await next_stage()
         while True:
-            await exchange.send(context, leg := context.legs[-1])
+            await self.intake.name_adapter(context, leg := context.legs[-1])
+            await exchange.send(context, leg)
             leg.judge()
             if not self._is_worth_a_retry(context, leg):
                 break

@@ -19,11 +19,11 @@ class Eligibility:
     def __init__(self, fleet: Fleet, outliers: OutlierDetector) -> None:
         self._fleet = fleet
         self._outliers = outliers
-        self._by_model: dict[str | None, _Serving] = {}
+        self._by_model: dict[tuple[str | None, str | None, bool], _Serving] = {}
         fleet.subscribe(self._on_change)
 
     def pods(self, request: Submit) -> Collection[str]:
-        pods, shortest_context = self._serving(request.model)
+        pods, shortest_context = self._serving(request)
         if request.subset is not None:
             pods = {name: pods[name] for name in sorted(request.subset) if name in pods}
         prompt = request.prompt
@@ -40,17 +40,24 @@ class Eligibility:
             pods = _without(pods, self._outliers.failing) or pods
         return pods
 
-    def _serving(self, model: str | None) -> _Serving:
-        if (serving := self._by_model.get(model)) is None:
-            pods = self._fleet.serving(model)
+    def _serving(self, request: Submit) -> _Serving:
+        key = request.model, request.salted_route, request.must_isolate
+        if (serving := self._by_model.get(key)) is None:
+            pods = [pod for pod in self._fleet.serving(request.model) if isolates(pod, request)]
             serving = _Serving({pod.id: pod for pod in pods}, min(map(_context, pods), default=math.inf))
             if pods:
-                self._by_model[model] = serving
+                self._by_model[key] = serving
         return serving
 
     def _on_change(self, pod: Pod, change: Change) -> None:
         if change is not Change.LOAD:
             self._by_model.clear()
+
+
+def isolates(pod: Pod, request: Submit) -> bool:
+    """Whether the pod may take the request's salt. An unknown engine may take only one that the client itself set."""
+    honours = True if request.salted_route is None else pod.engine.isolates(request.salted_route)
+    return not request.must_isolate if honours is None else honours
 
 
 def _context(pod: Pod) -> float:

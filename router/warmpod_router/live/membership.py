@@ -26,6 +26,7 @@ class Membership:
         self._block_sizes: dict[str, dict[int, int | None]] = {}
         self._announced: dict[str, PodChanged] = {}
         self._awaited: set[tuple[str, int]] = set()
+        self._has_slots: dict[str | None, bool] = {}
         self._unlisted: set[str] = set()
         fleet.subscribe(self._on_change)
 
@@ -44,15 +45,25 @@ class Membership:
                 async with asyncio.timeout(self._indexer_timeout):
                     await self._read_listing()
 
+    def has_slots(self, model: str | None) -> bool:
+        """Whether a pod of the model has slots, whose hits the scheduler can tell only from token ids."""
+        if (known := self._has_slots.get(model)) is None:
+            known = self._has_slots[model] = any(pod.engine.slots for pod in self._fleet.serving(model))
+        return known
+
     def _announce(self, pod: Pod, *, always: bool = True) -> None:
         listed = self._block_sizes.get(pod.id, {})
         ranks = max(pod.spec.ranks, max(pod.load or listed, default=0) + 1)
-        change = PodChanged(pod.id, pod.models.names[0] if pod.models else "", {r: listed.get(r) for r in range(ranks)})
+        slots = pod.engine.slots if pod.healthy else None  # A pod that comes back may have lost their contents.
+        sizes = {rank: 1 if slots else listed.get(rank) for rank in range(ranks)}
+        change = PodChanged(pod.id, pod.models.names[0] if pod.models else "", sizes, slots)
         if always or change != self._announced.get(pod.id):
             self._announced[pod.id] = change
             self._driver.send(change)
 
     def _on_change(self, pod: Pod, change: Change) -> None:
+        if change is not Change.LOAD:
+            self._has_slots.clear()
         if change is Change.REMOVED:
             self._block_sizes.pop(pod.id, None)
             self._driver.send(PodChanged(pod.id, self._announced.pop(pod.id).pool, {}))

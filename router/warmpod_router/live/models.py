@@ -10,7 +10,9 @@ from prometheus_client.core import GaugeMetricFamily
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_proto.runtime.errors import ApiError, model_not_found
-from warmpod_router.protocol.errors import no_pod
+from warmpod_router.live.eligibility import isolates
+from warmpod_router.protocol.errors import isolation_unavailable, no_pod
+from warmpod_router.scheduling.messages import Submit
 
 _REMEMBERED_SECONDS = 3600.0
 _REMEMBERED_NAMES = 4096
@@ -35,6 +37,14 @@ class ModelDirectory:
         # While no pod has listed its models, any name may be right.
         known = model is None or self._fleet.knows(model) or self._left_lately(model) or not self._fleet.catalog()
         return no_pod(model) if known else model_not_found(model or "")
+
+    def ineligible(self, request: Submit) -> ApiError:
+        """The error for a request that no pod may take, although its model has pods."""
+        model, route = request.model, request.salted_route
+        pods = [pod for pod in self._fleet.pods.values() if pod.models and (model is None or pod.models.serves(model))]
+        if route and pods and not any(isolates(pod, request) for pod in pods):
+            return isolation_unavailable(model, route, (str(pod.engine) for pod in pods))
+        return no_pod(model)
 
     def collect(self) -> Iterator[Metric]:
         pods = GaugeMetricFamily("warmpod_router_model_pods", "Healthy pods that serve a model.", labels=["model"])

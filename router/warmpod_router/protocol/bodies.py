@@ -1,12 +1,14 @@
 """The only edits that the router makes to a request body, and the little that it reads from a form."""
 
 import base64
+import contextlib
 import hmac
 import re
 from collections.abc import Callable
 
 import msgspec
 
+from warmpod_indexer.engines import STRIPPED_OPTIONS
 from warmpod_indexer.tokens.json_limits import leniently
 from warmpod_proto.runtime.errors import ApiError
 
@@ -26,31 +28,36 @@ def tenant_salt(key: str, own_salt: str | None) -> str:
 def edited(body: bytes, salt_key: str | None) -> tuple[bytes, str | None]:
     """A valid JSON object as it goes to the pod, and the `cache_salt` that was derived from `salt_key`."""
     fields = leniently(_decode_fields, body)
-    changes = _without_report_mode(fields)
+    changes = _without_stripped_options(fields)
     salt = None
     if salt_key is not None:
         salt = tenant_salt(salt_key, _own_salt(fields))
         changes["cache_salt"] = salt
     if not changes:
         return body, None
+    return _changed(body, fields, changes), salt
+
+
+def with_model(body: bytes, model: str) -> bytes:
+    return _changed(body, leniently(_decode_fields, body), {"model": model})
+
+
+def _changed(body: bytes, fields: dict[str, msgspec.Raw], changes: dict[str, object]) -> bytes:
     if fields and changes.keys().isdisjoint(fields):
         end = body.rindex(b"}")
-        return b"%b,%b%b" % (body[:end], msgspec.json.encode(changes)[1:-1], body[end:]), salt
+        return b"%b,%b%b" % (body[:end], msgspec.json.encode(changes)[1:-1], body[end:])
     # Encoding anew also drops a second copy of a key, which the engine might prefer. Values keep their bytes.
-    return msgspec.json.encode(fields | changes), salt
+    return msgspec.json.encode(fields | changes)
 
 
-def _without_report_mode(fields: dict[str, msgspec.Raw]) -> dict[str, object]:
-    """Drops `vllm_xargs.kv_cache_report_mode`.
-
-    Set to `full`, it makes vLLM announce cached blocks again with no second removal to follow, so that every index
-    would credit the pod with them for ever.
-    """
-    try:
-        options = _decode_fields(fields.get("vllm_xargs", b"{}"))
-    except ValueError:
-        return {}
-    return {} if options.pop("kv_cache_report_mode", None) is None else {"vllm_xargs": options}
+def _without_stripped_options(fields: dict[str, msgspec.Raw]) -> dict[str, object]:
+    changes: dict[str, object] = {}
+    for field, option in STRIPPED_OPTIONS.items():
+        with contextlib.suppress(ValueError):
+            options = _decode_fields(fields.get(field, b"{}"))
+            if options.pop(option, None) is not None:
+                changes[field] = options
+    return changes
 
 
 def _own_salt(fields: dict[str, msgspec.Raw]) -> str | None:

@@ -1,5 +1,7 @@
 """The errors with which the router answers in place of a pod."""
 
+from collections.abc import Iterable
+
 import msgspec
 
 from warmpod_proto.runtime.errors import ApiError
@@ -7,6 +9,15 @@ from warmpod_proto.runtime.errors import ApiError
 
 def no_pod(model: str | None) -> ApiError:
     return try_later(503, "no_pod", f"No healthy pod {f'serves {model[:200]!r}' if model else 'is available'}.")
+
+
+def isolation_unavailable(model: str | None, route: str, engines: Iterable[str]) -> ApiError:
+    pods, named = f"pod of {model[:200]!r}" if model else "pod", ", ".join(sorted(set(engines))[:3])
+    message = (
+        f"This request must be isolated by cache_salt, and no {pods} is known to honour that on {route}. "
+        f"Engines: {named}. warmpod doctor tells more."
+    )
+    return ApiError(501, message, code="isolation_unavailable")
 
 
 def out_of_descriptors() -> ApiError:

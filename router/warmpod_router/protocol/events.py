@@ -47,7 +47,7 @@ class EventStream:
                 return data
         if not self.has_output or b'"error"' in data:
             self._inspect(data)
-        if b'"usage"' in data:
+        if b'"usage"' in data or b'"cache_n"' in data:
             self._last_usage = data
         self._last = data
         return data
@@ -63,7 +63,7 @@ class EventStream:
         return event.startswith(_LAST_EVENTS)
 
     def usage(self) -> Usage | None:
-        lines = [line for line in _data_lines(self._last_usage) if b'"usage"' in line]
+        lines = [line for line in _data_lines(self._last_usage) if b'"usage"' in line or b'"cache_n"' in line]
         last, first = next(filter(None, map(read_usage, reversed(lines))), None), self._opening_usage
         if last and first and last.cached_tokens is None:
             return last._replace(prompt_tokens=first.prompt_tokens, cached_tokens=first.cached_tokens)

@@ -19,8 +19,17 @@ class _Counts(msgspec.Struct, gc=False):
     cache_read_input_tokens: Count | None = None
 
 
+class _Timings(msgspec.Struct, gc=False):
+    """llama.cpp sends these with a stream's last chunk, whether or not usage was asked for."""
+
+    cache_n: Count | None = None
+    prompt_n: Count = 0
+    predicted_n: Count | None = None
+
+
 class _UsageHolder(msgspec.Struct, gc=False):
     usage: _Counts | None = None
+    timings: _Timings | None = None
     # The events of /v1/responses and /v1/messages wrap the answer.
     response: "_UsageHolder | None" = None
     message: "_UsageHolder | None" = None
@@ -34,6 +43,8 @@ def read_usage(document: bytes) -> Usage | None:
         answer = _decode_answer(document)
     except (ValueError, RecursionError):
         return None
+    if (timings := answer.timings) and timings.cache_n is not None:
+        return Usage(timings.cache_n + timings.prompt_n, timings.predicted_n, timings.cache_n)
     counts = (answer.response or answer.message or answer).usage
     if counts is None:
         return None

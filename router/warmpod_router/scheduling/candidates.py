@@ -116,6 +116,10 @@ class PrefixMatch:
         for target in targets:
             target.settle(now)
             score = scores.get((target.pod, target.rank))
+            if memory.slots and (slots := memory.slots.get(target)):
+                hit = slots.hit(prompt.token_ids) if prompt and prompt.reads_cache else 0
+                candidates.append(Candidate(target, score, hit, hit, 0, prefill_work(hit, tokens)))
+                continue
             indexed = predicted = score.cached_tokens if score else 0
             shared, recent = held_blocks(in_flight, target) * size, held_blocks(unannounced, target) * size
             exact = score is not None and score.state is PodState.EXACT and not text_only

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple, Self
 
 from msgspec import Meta, Struct
 
+from warmpod_indexer.engines.slots import SlotLayout
 from warmpod_indexer.keys import prompt_keys
 from warmpod_indexer.pods import EngineLoad
 from warmpod_indexer.prompt import Prompt
@@ -22,13 +23,15 @@ class Usage(NamedTuple):
 
 
 class KeyedPrompt(Struct, gc=False):
-    """A `Prompt` without its token ids."""
+    """A `Prompt` by its keys."""
 
     tokens: int
     keys: bytes
     """Packed keys of the blocks that can be hit. An engine always computes the last token."""
     estimated: bool
     reads_cache: bool
+    token_ids: bytes = b""
+    """Packed. Sent only if the model has a pod with slots, whose hits go to the token."""
 
     @classmethod
     def of(cls, prompt: Prompt, base_model: str, adapter: str | None, block_size: int) -> Self:
@@ -64,6 +67,10 @@ class Submit(Struct, tag=True, kw_only=True):
     max_tokens: int | None = None
     rank: int | None = None
     """The data-parallel rank, if the client chose one."""
+    salted_route: str | None = None
+    """The route, if the request has a cache salt. Not every engine honours one on every route."""
+    must_isolate: bool = False
+    """Whether the router itself has set the salt, and so needs an engine that is known to honour it."""
     subset: frozenset[str] | None = None
     """The only pods that may take the leg, if a gateway names any."""
     excluded: frozenset[str] = frozenset()
@@ -76,8 +83,9 @@ class Submit(Struct, tag=True, kw_only=True):
 
     @property
     def kept_bytes(self) -> int:
-        """About the memory that the leg takes until it ends: four copies of its keys, and its scores."""
-        return 4 * len(self.prompt.keys if self.prompt else b"") + 200 * len(self.scores or ())
+        """About the memory that the leg takes until it ends: four copies of its keys, its ids and its scores."""
+        prompt = self.prompt
+        return (4 * len(prompt.keys) + len(prompt.token_ids) if prompt else 0) + 200 * len(self.scores or ())
 
 
 class FirstToken(Struct, tag=True):
@@ -111,6 +119,7 @@ class PodChanged(Struct, tag=True):
     pool: str
     block_sizes: dict[int, int | None]
     """By data-parallel rank, with None where the size is not known. Empty for a pod that has left."""
+    slots: SlotLayout | None = None
 
 
 class LoadMeasured(Struct, tag=True):

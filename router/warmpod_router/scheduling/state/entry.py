@@ -45,6 +45,8 @@ class LedgerEntry:
         self._streaming = False
         self._pinned = memory.in_flight.add(match.keys, target)
         self._unannounced: Node[Target] | None = memory.unannounced.add(match.keys, target)
+        if slots := memory.slots.get(target):
+            slots.start(request.leg, request.prompt.token_ids if request.prompt else b"")
         self._unkeyed_tokens = 0 if self._scored else match.tokens
         self._count_distinct(self._unkeyed_tokens)
 
@@ -90,6 +92,8 @@ class LedgerEntry:
             self._learn(now, usage)
         target.close(self._booking, now)
         memory.in_flight.remove(self._pinned, target)
+        if slots := memory.slots.get(target):
+            slots.finish(self._request.leg, ((usage and usage.output_tokens) or 1) if served else None)
         self._count_distinct(-self._unkeyed_tokens)
         if not served and self._unannounced is not None:
             memory.unannounced.remove(self._unannounced, target)

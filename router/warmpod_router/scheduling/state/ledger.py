@@ -40,6 +40,7 @@ class Ledger:
                 self._meters[target] = SpeedMeter(target)
                 pool.targets += 1
             target.block_size = block_size
+            self.memory.set_slots(target, change.slots)
             self.pods.setdefault(change.pod, {})[rank] = target
         gone = [target for rank, target in before.items() if rank not in kept]
         for target in gone:

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict, deque
 
+from warmpod_indexer.engines.slots import SlotCache, SlotLayout
 from warmpod_router.scheduling.state.prefix_tree import Keys, Node, PrefixTree
 from warmpod_router.scheduling.state.target import Target
 
@@ -22,9 +23,17 @@ class PrefixMemory:
         """The prompts whose events may not have arrived."""
         self.estimated: PrefixTree[Target] = PrefixTree()
         """A model of the caches whose events do not tell all."""
+        self.slots: dict[Target, SlotCache] = {}
+        """For the targets whose caches are made of slots. Their hits come from here alone."""
         self._fading: deque[tuple[float, Node[Target], Target]] = deque()
         self._recent: dict[Target, OrderedDict[Node[Target], bool]] = {}
         """The chains in `estimated`, oldest first, and whether each is unlisted."""
+
+    def set_slots(self, target: Target, layout: SlotLayout | None) -> None:
+        if layout is None:
+            self.slots.pop(target, None)
+        elif target not in self.slots or self.slots[target].layout != layout:
+            self.slots[target] = SlotCache(layout)
 
     def fade(self, handle: Node[Target], target: Target, now: float) -> None:
         """Drops a chain from `unannounced` once its events have had time to arrive."""
@@ -64,6 +73,7 @@ class PrefixMemory:
         return next((depth for depth, node in reversed(path) if recent and recent.get(node)), 0)
 
     def forget(self, target: Target) -> None:
+        self.set_slots(target, None)
         self.estimated_bytes -= self._bytes_of(target)
         for handle in self._recent.pop(target, ()):
             self.estimated.remove(handle, target)
