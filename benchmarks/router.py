@@ -199,7 +199,7 @@ class AgentTurns(NextTurns):
 
     def conversation(self):
         steps = [one for _ in range(self.exchanges) for one in tool_exchange(self.generator, self.size)]
-        return [SYSTEM, {"role": "user", "content": text(self.generator, 100)}, *steps]
+        return [SYSTEM, {"role": "user", "content": text(self.generator, 100)}, *steps, *exchange(self.generator, 100)]
 
 
 class ShortNextTurns(NextTurns):

@@ -28,6 +28,7 @@ _RENDERING = RenderingRules(
     ignored_fields=frozenset({"add_special_tokens", "truncate_prompt_tokens"}),
     uses_hub_tokenizer=False,
     rebuilds_tokenizer=False,
+    uses_mistral_common=False,
     rendered_in_code=frozenset(),
     misread_by_tokenize={},
     has_render_routes=False,

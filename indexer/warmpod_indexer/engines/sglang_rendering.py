@@ -332,6 +332,7 @@ RENDERING = RenderingRules(
     reads_cache=_reads_cache,
     ignored_fields=frozenset({"add_generation_prompt", "add_special_tokens", "truncate_prompt_tokens"}),
     rebuilds_tokenizer=False,
+    uses_mistral_common=False,
     rendered_in_code=DEFAULT_RULES.rendered_in_code | {"ErgoForCausalLM", "ernie5_5_moe"},
     misread_by_tokenize={Api.RESPONSES: frozenset({"gpt_oss"})},
     has_render_routes=False,

@@ -76,7 +76,7 @@ def _template_arguments(fields: Fields) -> dict[str, Any]:
         raise CannotRender("`chat_template_kwargs` must be an object.", "chat_template_kwargs")
     if fields.get("chat_template") or given.get("chat_template"):
         raise CannotRender("A request may not bring its own chat template.", "chat_template")
-    arguments = {"tools": _tools(fields.get("tools")), "documents": fields.get("documents")}
+    arguments = {"tools": shown_tools(fields.get("tools")), "documents": fields.get("documents")}
     if given:
         arguments |= {name: value for name, value in given.items() if value not in _UNSET}
     if fields.get("documents") is not None:
@@ -229,7 +229,7 @@ def _tool_call(call: object) -> Message:
     return call | {"function": function | parsed}
 
 
-def _tools(tools: object) -> list[Message] | None:
+def shown_tools(tools: object) -> list[Message] | None:
     return None if tools is None else list(map(_tool, _listed(tools, "tools")))
 
 

@@ -1,6 +1,8 @@
 """Gets a tokenizer from a folder or the Hub. This blocks, so servers call it in a thread. No model code is run."""
 
+import importlib.util
 import json
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,13 @@ from jinja2 import TemplateError
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
 
 from warmpod_indexer.tokens.demo import DEMO_MODEL, demo_tokenizer
-from warmpod_indexer.tokens.model import ModelTokenizer
+from warmpod_indexer.tokens.model import ChatEncoder, ModelTokenizer
 from warmpod_indexer.tokens.rebuilding import as_transformers_loads_it
 from warmpod_indexer.tokens.rules import MISTRAL_FORMAT
-from warmpod_indexer.tokens.template import ChatTemplate, ChatTemplates
+from warmpod_indexer.tokens.template import NO_TEMPLATES, ChatTemplate, ChatTemplates
 from warmpod_proto.runtime.errors import UsageError
+
+log = logging.getLogger(__name__)
 
 _FILES = [
     "tokenizer.json",
@@ -94,21 +98,41 @@ def _load(folder: Path, rebuild: bool) -> ModelTokenizer:
 
     ends = (_read_json(folder / "generation_config.json") or model_config).get("eos_token_id")
     eos_ids = [*(ends if isinstance(ends, list) else [ends]), compiled.token_to_id(special.get("eos_token", ""))]
+    templates = {name: ChatTemplate(text, special) for name, text in _template_sources(folder, config).items()}
+    mistral_file = _mistral_file(folder)
+    kinds = [
+        model_config.get("model_type"),
+        *(model_config.get("architectures") or ()),
+        mistral_file and MISTRAL_FORMAT,
+    ]
     return ModelTokenizer(
         compiled,
-        ChatTemplates({name: ChatTemplate(text, special) for name, text in _template_sources(folder, config).items()}),
+        # Engines do not use the template that such a repository may hold as well.
+        NO_TEMPLATES if mistral_file else ChatTemplates(templates),
         (token for token in eos_ids if isinstance(token, int) and token >= 0),
-        _kinds(folder, model_config),
+        (kind for kind in kinds if isinstance(kind, str)),
+        _mistral_chats(mistral_file) if mistral_file else None,
     )
 
 
-def _kinds(folder: Path, model_config: dict[str, Any]) -> list[str]:
-    kinds = [model_config.get("model_type"), *(model_config.get("architectures") or ())]
+def _mistral_file(folder: Path) -> Path | None:
+    """Mistral's own tokenizer, if the weights are in Mistral's own format too."""
     # A download leaves the weights out, so the file that describes them stands in for them.
-    has_weights = (folder / "params.json").is_file() or any(folder.glob("consolidated*.safetensors"))
-    if has_weights and ((folder / "tekken.json").is_file() or any(folder.glob("tokenizer.model.v*"))):
-        kinds.append(MISTRAL_FORMAT)
-    return [kind for kind in kinds if isinstance(kind, str)]
+    if not (folder / "params.json").is_file() and not any(folder.glob("consolidated*.safetensors")):
+        return None
+    return next(folder.glob("tekken.json"), None) or max(folder.glob("tokenizer.model.v*"), default=None)
+
+
+def _mistral_chats(file: Path) -> ChatEncoder | None:
+    if importlib.util.find_spec("mistral_common") is None:
+        return None
+    try:
+        from warmpod_indexer.tokens.mistral import MistralChats
+
+        return MistralChats(file).encode
+    except Exception as error:  # The library has errors of its own.
+        log.warning("cannot load %s, so engines are asked for its chats: %s", file.name, _first_line(error))
+        return None
 
 
 def _with_configured_tokens(tokenizer: Tokenizer, config: dict[str, Any], named: Iterable[str]) -> CompiledTokenizer:

@@ -85,6 +85,12 @@ class LocalRenderer:
 
         def attempt(queue: _Queue) -> LocalTokens | None:
             nonlocal converted, text
+            if request.api is not Api.COMPLETIONS and tokenizer.chat_encoder(rules):
+                # A maker's library is slow, keeps no cache and knows no deadline, so it gets only the middle queue.
+                if queue is not self._queues[1]:
+                    return None
+                converted = rules.convert(request, tokenizer.templates)
+                return LocalTokens(tokenizer.tokenize(converted, max_model_len, rules=rules), converted)
             if text is None:
                 _check_size(request)
                 converted = rules.convert(request, tokenizer.templates)

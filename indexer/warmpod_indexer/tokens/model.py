@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from tokenizers import CompiledTokenizer, DecodeStream
@@ -10,7 +10,15 @@ from tokenizers import CompiledTokenizer, DecodeStream
 from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens.boundaries import safe_marks
 from warmpod_indexer.tokens.buffers import id_bytes
-from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, TooLargeToRender, switch, too_long
+from warmpod_indexer.tokens.request import (
+    Api,
+    CannotRender,
+    Fields,
+    InferenceRequest,
+    TooLargeToRender,
+    switch,
+    too_long,
+)
 from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
 from warmpod_indexer.tokens.template import ChatTemplates
 from warmpod_indexer.tokens.truncation import Truncation, truncation
@@ -19,15 +27,23 @@ from warmpod_indexer.tokens.truncation import Truncation, truncation
 _MAX_PIECE_BYTES = 2**22
 _serials = count()
 
+ChatEncoder = Callable[[Fields], TokenIds]
+
 
 class ModelTokenizer:
     """Immutable, so threads can share it. Long texts are encoded without holding the interpreter."""
 
     def __init__(
-        self, compiled: CompiledTokenizer, templates: ChatTemplates, eos_ids: Iterable[int], kinds: Iterable[str] = ()
+        self,
+        compiled: CompiledTokenizer,
+        templates: ChatTemplates,
+        eos_ids: Iterable[int],
+        kinds: Iterable[str] = (),
+        mistral_chats: ChatEncoder | None = None,
     ) -> None:
         self._compiled = compiled
         self.templates = templates
+        self._mistral_chats = mistral_chats
         self.serial = next(_serials)
         """Tells this tokenizer from every other of the process, past ones included."""
         self.eos_ids = frozenset(eos_ids)
@@ -49,6 +65,8 @@ class ModelTokenizer:
     ) -> TokenIds:
         """The tokens of a conversation, or of a completion's prompt number `index`. Raises `CannotRender`."""
         request = rules.convert(request, self.templates)
+        if request.api is Api.CHAT and (encode := self.chat_encoder(rules)):
+            return truncation(request, max_model_len).apply(encode(request.fields))
         source = (
             self.render(request, rules, days_ahead=days_ahead) if request.api is Api.CHAT else request.prompts[index]
         )
@@ -58,6 +76,10 @@ class ModelTokenizer:
         if not isinstance(source, str):
             raise TooLargeToRender
         return self.finish(request, [self.encode_piece(source)], cut)
+
+    def chat_encoder(self, rules: RenderingRules) -> ChatEncoder | None:
+        """The maker's own code for this model's chats, if it is installed and the engine uses it too."""
+        return self._mistral_chats if rules.uses_mistral_common else None
 
     def render(
         self,

@@ -48,6 +48,8 @@ class RenderingRules:
     """False if the engine has a tokenizer of its own, which is then asked unless --tokenizer names another."""
     rebuilds_tokenizer: bool = True
     """Whether `transformers` may replace the splitting rules of tokenizer.json."""
+    uses_mistral_common: bool = True
+    """Whether it hands the chats of a Mistral repository to that library as they come."""
     rendered_in_code: frozenset[str] = frozenset(
         {
             MISTRAL_FORMAT,

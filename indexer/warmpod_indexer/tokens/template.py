@@ -30,7 +30,7 @@ class ChatTemplate:
         trial = _with_later_system_message(source)
         self.takes_later_system_messages = trial is not None
         self.prints_later_system_messages = _TRIAL_TEXT in (trial or "")
-        self._special_tokens = special_tokens
+        self._globals = {**environment.globals, **special_tokens}
         self._template = environment.with_deadline(source)
 
     def mentions(self, *words: str) -> bool:
@@ -41,14 +41,14 @@ class ChatTemplate:
 
     def render(self, variables: Mapping[str, Any], deadline: float = math.inf, days_ahead: int = 0) -> str:
         """Raises `CannotRender`, or `OutOfTime` once the monotonic clock passes `deadline`."""
-        variables = {**self._special_tokens, **variables, DEADLINE: deadline}
+        variables = {**self._globals, **variables, DEADLINE: deadline}
         if days_ahead:
             variables["strftime_now"] = partial(strftime_now, days_ahead=days_ahead)
         if continues := variables.pop("continue_final_message", False):
             variables["messages"] = _with_end_mark(variables["messages"])
         pieces, length = [], 0
         try:
-            for piece in self._template.generate(variables):
+            for piece in self._template.root_render_func(self._template.new_context(variables, shared=True)):
                 pieces.append(piece)
                 if (length := length + len(piece)) > MAX_CHARACTERS:
                     raise TooLargeToRender

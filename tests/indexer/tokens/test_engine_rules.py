@@ -1,11 +1,15 @@
 """What engines and their releases differ in. The expected values are those of their source and of real servers."""
 
 import json
+import shutil
+from importlib import resources
 
 import pytest
 from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
+from mistral_common.tokens.tokenizers.base import SpecialTokenPolicy
+from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
 
 from tests.support.agents import AGENT_REQUESTS, CHAT, MESSAGES, RESPONSES
 from tests.support.chats import TOOL, call, model_folder, said, smol_folder, text
@@ -155,6 +159,22 @@ def test_a_model_that_engines_render_in_code_is_not_trusted_to_its_template(tmp_
     for path, fields in ((CHAT, {"messages": HI}), (MESSAGES, {"messages": HI}), (RESPONSES, {"input": HI})):
         with pytest.raises(CannotRender, match="without a template"):
             tokenizer.tokenize(request(path, **fields))
+
+
+async def test_a_mistral_repository_is_rendered_by_its_maker_s_library(tokens, tmp_path):
+    file = shutil.copy(
+        resources.files("mistral_common") / "data/tekken_240911.json", model_folder(tmp_path) / "tekken.json"
+    )
+    (tmp_path / "params.json").write_text("{}")
+    reader, use = await tokens(source=tmp_path), {"type": "tool_use", "id": "toolu_123456789", "name": "tide"}
+    result = {"type": "tool_result", "tool_use_id": use["id"], "content": "6"}
+    while not reader.way("local"):
+        prompt = await reader.prompt(MESSAGES, messages=[*HI, said("assistant", [use]), said("user", [result])])
+    assert MistralTokenizer.from_file(file).decode(prompt.tokens.tolist(), SpecialTokenPolicy.KEEP) == (
+        '<s>[INST]Hi[/INST][TOOL_CALLS][{"name": "tide", "arguments": {}, "id": "123456789"}]</s>'
+        '[TOOL_RESULTS]{"content": 6, "call_id": "123456789"}[/TOOL_RESULTS]'
+    )
+    assert (await reader.prompt(messages=[said("user", [{"type": "image_url", "image_url": {"url": "x"}}])])).estimated
 
 
 def test_the_processor_s_template_is_passed_over_for_a_chat_with_tools(tmp_path):
