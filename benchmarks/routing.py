@@ -1,92 +1,136 @@
 """`fastest` against the best of four published rules, case by case. Every figure is simulated.
 
-Each fleet runs at 50% and at 90% of the load that the best rule sustains. A load is sustained while the mean time to
+Most fleets run at 50% and at 90% of the load that the best rule sustains. A load is sustained while the mean time to
 first token stays within 2 seconds of the pooled bound. `--calibrate` finds those loads again.
 """
 
 import argparse
 import dataclasses
 import functools
+import hashlib
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from benchmarks.measure import print_table
+from benchmarks.routing_cases import AGENT_TRACE, CLOSED_LOOP_SECONDS, EQUAL_PODS, GROUPS, UNEVEN, load
+from benchmarks.routing_policies import ThreeTerms, Without
 from warmpod.simulate.bound import pooled_bound
-from warmpod.simulate.command import load_traffic
 from warmpod.simulate.results import Result
-from warmpod.simulate.settings import Goal, SimulateSettings
-from warmpod.simulate.simulation import simulate
+from warmpod.simulate.settings import Goal
+from warmpod.simulate.simulation import Simulation, simulate
 from warmpod.simulate.workloads import WORKLOADS
 
-RULES = ("product", "threshold", "weighted", "additive")
-LOADS = (0.5, 0.9)
-TARGETS = {"ttft_mean": 1.02, "ttft_p99": 1.1, "e2e_mean": 1.0}
+RULES = ("product", "weighted", "threshold", "additive")
+THREE_TERMS = "three terms"
+ABLATED = ("agents-open", "agents-closed", "equal-pods")
 SUSTAINED_WAIT = 2.0
 CALIBRATION_STEP = 1.05
 
 
-class Fleet(NamedTuple):
-    traffic: str
-    requests: int
-    pods: int
-    cache_tokens: int
-    sustained: float
-    """The highest speed that any of the rules sustains."""
-    options: tuple = ()
+def run(case, traffic, settings, policy, goal=None):
+    """`policy` is a policy's name, `THREE_TERMS`, or the part that `fastest` goes without."""
+    simulation = Simulation(traffic, settings, policy if policy in RULES else "fastest", goal)
+    for router in simulation.routers if policy not in (*RULES, "fastest") else ():
+        router.policy = ThreeTerms() if policy == THREE_TERMS else Without(policy)
+    if case.working_set is None:
+        return simulation.run()
+    while simulation.clock.now < CLOSED_LOOP_SECONDS:
+        simulation.clock.run_next()
+    rate = simulation.tally.ended * 3600 / CLOSED_LOOP_SECONDS
+    # Turns that are still waiting count in the latencies too, or starving them would look good.
+    simulation.stop_arrivals()
+    return msgspec.structs.replace(simulation.run(), turns_per_hour=rate)
 
-    @property
-    def group(self):
-        return {"slow_pods": "half the pods twice as slow", "routers": "two routers"}.get(
-            self.options[0][0] if self.options else "", "one router, equal pods"
+
+def best_rule(case, traffic, settings):
+    if case.working_set:
+        return max((run(case, traffic, settings, rule) for rule in RULES), key=lambda result: result.turns_per_hour)
+    best = None
+    for rule in RULES:
+        best = run(case, traffic, settings, rule, best and Goal("ttft_mean", best.ttft_mean)) or best
+    return best
+
+
+def kept(arguments, case, name, compute):
+    if not arguments.keep:
+        return compute()
+    key = repr((case._replace(label=""), arguments.tuning, name))
+    path = arguments.keep / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.json"
+    if not path.exists():
+        arguments.keep.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(compute()))
+    return msgspec.json.decode(path.read_bytes(), type=Result)
+
+
+def compare(arguments, case):
+    traffic, settings = load(case, arguments.traces, arguments.tuning)
+    results = {"rule": kept(arguments, case, "rule", lambda: best_rule(case, traffic, settings))}
+    if case.traffic == AGENT_TRACE or case in GROUPS["mooncake"]:
+        results[THREE_TERMS] = kept(arguments, case, THREE_TERMS, lambda: run(case, traffic, settings, THREE_TERMS))
+    ablated = arguments.ablate and any(case in GROUPS[group] for group in ABLATED)
+    for policy in ("fastest", *(Without.PARTS if ablated else ())):
+        results[policy] = run(case, traffic, settings, policy)
+    print(*row(case, results), sep="  ", file=sys.stderr)
+    return results
+
+
+def ratios(results, over="rule"):
+    measures = ("ttft_mean", "ttft_p99", "e2e_mean", "turns_per_hour")
+    return [getattr(results["fastest"], measure) / getattr(results[over], measure) for measure in measures]
+
+
+def row(case, results):
+    rule, fastest = results["rule"], results["fastest"]
+    three = f"{ratios(results, THREE_TERMS)[0]:.3f}" if THREE_TERMS in results else ""
+    return [
+        f"{case.traffic} {case.label}",
+        f"{case.pods} x {case.cache_tokens // 1000}k",
+        rule.policy,
+        f"{rule.hit_rate:.0%} / {fastest.hit_rate:.0%}",
+        f"{rule.ttft_mean:.3f} / {fastest.ttft_mean:.3f}",
+        *(f"{ratio:.3f}" for ratio in ratios(results)),
+        three,
+    ]
+
+
+def report(group, outcomes):
+    means = [statistics.geometric_mean(column) for column in zip(*map(ratios, outcomes.values()), strict=True)]
+    if all(THREE_TERMS in results for results in outcomes.values()):
+        means.append(statistics.geometric_mean(ratios(results, THREE_TERMS)[0] for results in outcomes.values()))
+    columns = ["Traffic", "Pods", "Best rule", "Hits", "Mean TTFT (s)", "TTFT", "p99", "e2e", "Turns", "TTFT / 3 terms"]
+    last = ["Geometric mean", *[""] * 4, *(f"{mean:.3f}" for mean in means), ""][: len(columns)]
+    rows = [row(*outcome) for outcome in outcomes.items()]
+    print_table(f"Simulated, {group}: rule / fastest, then fastest over the rule", columns, [*rows, last])
+
+
+def report_ablation(outcomes):
+    """A closed loop is judged by the time that its turns take, which is the inverse of turns per hour."""
+
+    def loss(case, part):
+        whole, without = outcomes[case]["fastest"], outcomes[case][part]
+        return (
+            whole.turns_per_hour / without.turns_per_hour if case.working_set else without.ttft_mean / whole.ttft_mean
         )
 
-
-FLEETS = (
-    Fleet("conversation", 4000, 8, 1_000_000, 2.17),
-    Fleet("conversation", 5000, 24, 300_000, 5.83),
-    Fleet("synthetic", 3993, 4, 1_000_000, 0.817),
-    Fleet("synthetic", 3993, 16, 500_000, 4.62),
-    Fleet("shared-prefix", 3000, 8, 307_328, 1.86),
-    Fleet("shared-prefix", 4000, 16, 150_000, 2.3),
-    Fleet("chat", 3000, 4, 200_000, 0.733),
-    Fleet("chat", 6000, 12, 1_000_000, 6.09),
-    Fleet("agents", 4000, 8, 500_000, 3.06),
-    Fleet("adapters", 6000, 16, 300_000, 19.3, (("max_adapters", 8), ("adapter_load_ms", 100))),
-    Fleet("hot-prefix", 5000, 8, 1_000_000, 2.36),
-    Fleet("unshared", 6000, 32, 200_000, 7.6),
-    Fleet("conversation", 4000, 12, 500_000, 2.15, (("slow_pods", 6),)),
-    Fleet("agents", 4000, 8, 500_000, 2.03, (("slow_pods", 4),)),
-    Fleet("synthetic", 3993, 8, 500_000, 1.67, (("routers", 2),)),
-    Fleet("chat", 4000, 8, 300_000, 3.49, (("routers", 2),)),
-)
+    groups = {name: cases for name in ABLATED if (cases := [case for case in GROUPS[name] if case in outcomes])}
+    rows = []
+    for part in Without.PARTS:
+        losses = [[loss(case, part) for case in cases] for cases in groups.values()]
+        rows.append([part, *(f"{statistics.geometric_mean(each):.3f} / {max(each):.3f}" for each in losses)])
+    print_table("Simulated: without a part over with it, geometric mean / worst case", ["Without", *groups], rows)
 
 
-def settings_of(fleet, speed, arguments):
-    built_in = fleet.traffic in WORKLOADS
-    return SimulateSettings(
-        trace=fleet.traffic if built_in else str(arguments.traces / f"{fleet.traffic}_trace.jsonl"),
-        requests=fleet.requests,
-        pods=fleet.pods,
-        cache_tokens=fleet.cache_tokens,
-        speed=speed,
-        seed=arguments.seed,
-        **dict(fleet.options),
-    )
-
-
-def calibrate(arguments, fleet):
-    settings = settings_of(fleet, fleet.sustained, arguments)
-    traffic = load_traffic(settings)
+def calibrate(arguments, case):
+    traffic, settings = load(case, arguments.traces, arguments.tuning)
     goal = Goal("ttft_mean", pooled_bound(traffic, settings).ttft_mean + SUSTAINED_WAIT)
 
     @functools.cache
     def sustained(steps):
-        setup = dataclasses.replace(settings, speed=fleet.sustained * CALIBRATION_STEP**steps)
+        setup = dataclasses.replace(settings, speed=case.speed * CALIBRATION_STEP**steps, metrics_interval=1.0)
         return any(simulate(traffic, setup, rule, goal) for rule in RULES)
 
     steps = 0
@@ -94,77 +138,36 @@ def calibrate(arguments, fleet):
         steps -= 1
     while sustained(steps + 1):
         steps += 1
-    return fleet.sustained * CALIBRATION_STEP**steps
-
-
-def best_rule(traffic, settings, folder):
-    name = "-".join(map(str, (traffic.name, settings.pods, settings.cache_tokens, settings.speed, settings.seed)))
-    kept = folder and folder / f"{name}.json"
-    if kept and kept.exists():
-        return msgspec.json.decode(kept.read_bytes(), type=Result)
-    best = None
-    for rule in RULES:
-        best = simulate(traffic, settings, rule, best and Goal("ttft_mean", best.ttft_mean)) or best
-    if kept:
-        folder.mkdir(parents=True, exist_ok=True)
-        kept.write_bytes(msgspec.json.encode(best))
-    return best
-
-
-def compare(arguments, case):
-    fleet, load = case
-    settings = settings_of(fleet, round(fleet.sustained * load, 4), arguments)
-    traffic = load_traffic(settings)
-    rule, fastest = best_rule(traffic, settings, arguments.keep), simulate(traffic, settings, "fastest")
-    print(f"{fleet.traffic}, {fleet.pods} pods, {load:.0%}:", *marked(ratios_of(rule, fastest)), file=sys.stderr)
-    return rule, fastest
-
-
-def ratios_of(rule, fastest):
-    return [getattr(fastest, measure) / getattr(rule, measure) for measure in TARGETS]
-
-
-def marked(ratios):
-    return [f"{ratio:.3f}{'*' * (ratio > most)}" for ratio, most in zip(ratios, TARGETS.values(), strict=True)]
-
-
-def report(group, outcomes):
-    rows, ratios = [], []
-    for (fleet, load), (rule, fastest) in outcomes:
-        ratios.append(ratios_of(rule, fastest))
-        size, hits = f"{fleet.pods} x {fleet.cache_tokens // 1000}k", f"{rule.hit_rate:.0%} / {fastest.hit_rate:.0%}"
-        times = f"{rule.ttft_mean:.3f} / {fastest.ttft_mean:.3f}"
-        rows.append([fleet.traffic, size, f"{load:.0%}", rule.policy, hits, times, *marked(ratios[-1])])
-    means = [f"{statistics.geometric_mean(column):.3f}" for column in zip(*ratios, strict=True)]
-    columns = ["Traffic", "Pods", "Load", "Best rule", "Hits", "Mean TTFT (s)", "TTFT", "p99", "e2e"]
-    print_table(
-        f"Simulated, {group}: rule / fastest, then ratios", columns, [*rows, ["Geometric mean", *[""] * 5, *means]]
-    )
+    return case._replace(speed=float(f"{case.speed * CALIBRATION_STEP**steps:.3g}"))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--traces", type=Path, help="a folder with Mooncake's traces; without it their cases are left out"
-    )
+    parser.add_argument("--traces", type=Path, help="a folder with the traces; without it their cases are left out")
+    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--only", nargs="+", metavar="TRAFFIC", help="run only the cases of this traffic")
-    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the rules' results here, and use those found")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the baselines' results, and use those found")
+    parser.add_argument("--tuning", action="store_true", help="use the traffic that is meant for tuning")
+    parser.add_argument("--ablate", action="store_true", help="also run fastest without each of its parts")
     parser.add_argument("--jobs", type=int, help="processes; by default one per core")
     parser.add_argument("--calibrate", action="store_true", help="print each fleet's sustained speed, and stop")
     arguments = parser.parse_args()
-    fleets = [fleet for fleet in FLEETS if arguments.traces or fleet.traffic in WORKLOADS]
-    fleets = [fleet for fleet in fleets if fleet.traffic in (arguments.only or [fleet.traffic])]
+
+    def wanted(cases):
+        cases = [case for case in cases if arguments.traces or case.traffic in WORKLOADS]
+        return [case for case in cases if case.traffic in (arguments.only or [case.traffic])]
+
     with ProcessPoolExecutor(arguments.jobs) as pool:
         if arguments.calibrate:
-            for fleet, speed in zip(fleets, pool.map(functools.partial(calibrate, arguments), fleets), strict=True):
-                print(fleet._replace(sustained=float(f"{speed:.3g}")), flush=True)
+            print(*pool.map(functools.partial(calibrate, arguments), wanted(EQUAL_PODS + UNEVEN)), sep="\n")
             return
-        cases = [(fleet, load) for fleet in fleets for load in LOADS]
-        outcomes = list(zip(cases, pool.map(functools.partial(compare, arguments), cases), strict=True))
-    for group in dict.fromkeys(fleet.group for fleet in fleets):
-        report(group, [outcome for outcome in outcomes if outcome[0][0].group == group])
-    print("* misses its target: TTFT at most 1.02, p99 at most 1.10, e2e at most 1.00.")
+        cases = wanted(case for group in arguments.groups for case in GROUPS[group])
+        outcomes = dict(zip(cases, pool.map(functools.partial(compare, arguments), cases), strict=True))
+    for group in arguments.groups:
+        if cases := wanted(GROUPS[group]):
+            report(group, {case: outcomes[case] for case in cases})
+    if arguments.ablate:
+        report_ablation(outcomes)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import uvloop
 from benchmarks.measure import print_table
 from tests.support.fleet import pod_flags, workers
 from tests.support.processes import free_address, warmpod
-from warmpod.simulate.results import Tally
+from warmpod.simulate.results import RunTotals
 from warmpod.simulate.settings import Setup
 from warmpod.simulate.simulation import simulate
 from warmpod.simulate.traffic import Piece
@@ -41,7 +41,7 @@ def body_of(arrival):
 
 
 async def replay(url, traffic, speed):
-    tally, bodies = Tally(len(traffic.arrivals)), [body_of(arrival) for arrival in traffic.arrivals]
+    tally, bodies = RunTotals(len(traffic.arrivals)), [body_of(arrival) for arrival in traffic.arrivals]
     started = time.monotonic()
 
     async def send(session, arrival, body):
@@ -54,7 +54,7 @@ async def replay(url, traffic, speed):
             answer += await response.read()
         usage = msgspec.json.decode(answer.split(b"data: ")[-2])["usage"]
         cached = usage["prompt_tokens_details"]["cached_tokens"]
-        tally.add(usage["prompt_tokens"], cached, first_token, time.monotonic() - sent)
+        tally.add(usage["prompt_tokens"], cached, first_token, time.monotonic() - sent, time.monotonic() - started)
 
     connector, patience = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=600)
     async with aiohttp.ClientSession(connector=connector, timeout=patience) as session:

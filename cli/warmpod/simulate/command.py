@@ -59,7 +59,7 @@ def load_traffic(settings: SimulateSettings) -> Traffic:
     if name in WORKLOADS:
         traffic = generate(name, settings.requests or _WORKLOAD_REQUESTS, settings.seed)
     elif name == "-" or path.exists():
-        traffic = read_trace(path, settings.hash_tokens, settings.requests)
+        traffic = read_trace(path, settings.hash_tokens, settings.requests, settings.time_unit)
     else:
         raise UsageError(
             f"{name!r} is neither a file nor a built-in workload ({', '.join(WORKLOADS)}).{suggestion(name, WORKLOADS)}"

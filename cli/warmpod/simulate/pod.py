@@ -4,38 +4,32 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from warmpod.simulate.blocks import BlockedRequest, SimulatedCache
 from warmpod.simulate.clock import Clock
 from warmpod.simulate.settings import Setup
-from warmpod.simulate.traffic import Arrival, token_ids
 from warmpod_indexer.pods import EngineLoad
 from warmpod_proto.kv.events import encode_batch
-from warmpod_worker.engine.block_manager import BlockManager
 from warmpod_worker.engine.cost_model import CostModel
 from warmpod_worker.engine.scheduler import Batch, Scheduler
-from warmpod_worker.engine.sequence import Adapter, Sequence
+from warmpod_worker.engine.sequence import Sequence
 
 _LONGEST_RUN_SECONDS = 1.0  # Decode steps are taken many at once, and their events come out at the end.
-_MOST_WAITING = 512  # A longer queue is kept as shapes, which take a thousandth of the memory of tokens.
+_MOST_WAITING = 512  # A longer queue is kept without sequences, which take a byte a token.
 
 
 @dataclass(slots=True)
 class Job:
-    arrival: Arrival
+    request: BlockedRequest
     on_first_token: Callable[[], object]
     on_end: Callable[[Sequence], object]
     started: bool = False
-
-
-def sequence_of(arrival: Arrival) -> Sequence:
-    adapter = None if arrival.adapter is None else Adapter(arrival.adapter, 1)
-    return Sequence(token_ids(arrival.prompt), arrival.output.length, adapter, script=token_ids([arrival.output]))
 
 
 class SimulatedPod:
     def __init__(
         self, setup: Setup, block_size: int, slowdown: float, clock: Clock, publish: Callable[[bytes], object] | None
     ) -> None:
-        self._cache = BlockManager(setup.cache_tokens // block_size, block_size)
+        self._cache = SimulatedCache(setup.cache_tokens // block_size, block_size)
         self._scheduler = Scheduler(
             self._cache,
             max_sequences=setup.max_sequences,
@@ -51,21 +45,24 @@ class SimulatedPod:
         self._batch: Batch | None = None
         self._started_at = 0.0
         self._steps = 0
+        self.changed = True
+        """Whether its metrics may differ from their last reading."""
 
     def metrics(self) -> EngineLoad:
-        running = self._scheduler.running
+        running, self.changed = self._scheduler.running, False
         return EngineLoad(
             measured_at=self._clock.now,
             running=len(running),
             waiting=len(self._scheduler.waiting) + len(self._overflow),
             kv_usage=self._cache.usage,
             cache_tokens=self._cache.longest_sequence,
-            active_adapters=frozenset(sequence.adapter.name for sequence in running if sequence.adapter),
+            active_adapters=frozenset([sequence.adapter.name for sequence in running if sequence.adapter]),
             max_adapters=self._max_adapters,
         )
 
     def submit(self, job: Job) -> None:
         self._overflow.append(job)
+        self.changed = True
         if self._batch is None:
             self._start()
         elif self._steps > 1:
@@ -75,10 +72,10 @@ class SimulatedPod:
                 self._plan(self._batch, steps)
 
     def _start(self) -> None:
-        scheduler = self._scheduler
+        scheduler, self.changed = self._scheduler, True
         while self._overflow and len(scheduler.waiting) < _MOST_WAITING:
             job = self._overflow.popleft()
-            self._jobs[sequence := sequence_of(job.arrival)] = job
+            self._jobs[sequence := job.request.sequence()] = job
             scheduler.add(sequence)
         batch = scheduler.schedule()
         self._batch, self._started_at = batch or None, self._clock.now

@@ -46,7 +46,10 @@ def describe(traffic: Traffic, settings: SimulateSettings) -> str:
 def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSettings) -> None:
     goal, finds_speed = settings.slo, settings.slo is not None and settings.find == "load"
     heading = describe(traffic, settings)
-    if traffic.duration and not finds_speed:
+    closed_loop = traffic.has_sessions and not settings.open_loop
+    if closed_loop:
+        heading += ", closed loop"
+    elif traffic.duration and not finds_speed:
         heading += f", {len(traffic.arrivals) / traffic.duration * settings.speed:,.1f} requests/s"
     if goal:
         heading += f"\nThe {'highest --speed' if finds_speed else 'fewest --pods'} with {goal} s or less"
@@ -54,7 +57,7 @@ def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSetting
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     table.add_column("policy", no_wrap=True)
     found = [] if goal is None else ["speed" if finds_speed else "pods"]
-    for name in [*found, "hit\nrate", *_TIMES.values(), *["refused"] * refusals]:
+    for name in [*found, "hit\nrate", *_TIMES.values(), *["turns\n/hour"] * closed_loop, *["refused"] * refusals]:
         table.add_column(name, justify="right", overflow="fold")
     for row in rows:
         value = f"{'≥' * row.at_limit}{row.speed:.3g}" if finds_speed else str(row.pods)
@@ -62,21 +65,29 @@ def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSetting
             table.add_row(row.policy, "none")
         else:
             table.add_row(
-                row.policy, *[value] * len(found), *_cells(row.result), *[f"{row.result.refused:,}"] * refusals
+                row.policy,
+                *[value] * len(found),
+                *_cells(row.result, closed_loop),
+                *[f"{row.result.refused:,}"] * refusals,
             )
     bounds = {row.pods: row.bound for row in rows if row.result} or {rows[0].pods: rows[0].bound}
     for pods, bound in sorted(bounds.items()):
-        table.add_row(bound.policy, *["" if finds_speed else str(pods)] * len(found), *_cells(bound), style="dim")
+        table.add_row(
+            bound.policy, *["" if finds_speed else str(pods)] * len(found), *_cells(bound, closed_loop), style="dim"
+        )
     console = Console(highlight=False)
     console.print(Text(heading), soft_wrap=True)
     console.print(table)
     console.print("Times are in seconds. TTFT is the time to first token; e2e is to the last.", style="dim")
+    if closed_loop:
+        console.print("A turn takes e2e, and starts after the one before it. See --open-loop.", style="dim")
     console.print("One pooled cache is the bound: all caches as one, and no request ever waits.", style="dim")
 
 
-def _cells(result: Result) -> list[str]:
+def _cells(result: Result, closed_loop: bool) -> list[str]:
     times = (getattr(result, measure) for measure in _TIMES)
     return [
         f"{result.hit_rate:.1%}",
         *(f"{t:.3f}" if t < 10 else f"{t:.1f}" if t < 1000 else f"{t:,.0f}" for t in times),
+        *[f"{result.turns_per_hour:,.0f}"] * closed_loop,
     ]

@@ -23,6 +23,9 @@ class Result(msgspec.Struct, frozen=True):
     ttft_p90: float
     ttft_p99: float
     e2e_mean: float
+    """The time per turn."""
+    turns_per_hour: float
+    """Until nine in ten have ended. After that only the few longest conversations are left, and the fleet idles."""
 
     def meets(self, goal: Goal) -> bool:
         return not self.refused and getattr(self, goal.measure) <= goal.seconds
@@ -33,6 +36,7 @@ class RunTotals:
     expected: int
     goal: Goal | None = None
     first_token_seconds: list[float] = field(default_factory=list)
+    ended_at: list[float] = field(default_factory=list)
     total_seconds: float = 0.0
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -52,7 +56,8 @@ class RunTotals:
         allowed = self.goal.seconds if statistic == "mean" else 1 - int(statistic[1:]) / 100
         return self.refused > 0 or self._spent > allowed * self.expected + 1e-9
 
-    def add(self, prompt_tokens: int, cached_tokens: int, first_token: float, total: float) -> None:
+    def add(self, prompt_tokens: int, cached_tokens: int, first_token: float, total: float, now: float) -> None:
+        self.ended_at.append(now)
         self.first_token_seconds.append(first_token)
         self.total_seconds += total
         self.prompt_tokens += prompt_tokens
@@ -65,4 +70,7 @@ class RunTotals:
         times = sorted(self.first_token_seconds)
         p50, p90, p99 = (times[math.ceil(percent * len(times) / 100) - 1] for percent in (50, 90, 99))
         hit_rate, e2e_mean = self.cached_tokens / self.prompt_tokens, self.total_seconds / len(times)
-        return Result(policy, len(times), self.refused, hit_rate, statistics.fmean(times), p50, p90, p99, e2e_mean)
+        turns = math.ceil(0.9 * len(times))
+        rate = 3600 * turns / (sorted(self.ended_at)[turns - 1] or math.inf)
+        mean = statistics.fmean(times)
+        return Result(policy, len(times), self.refused, hit_rate, mean, p50, p90, p99, e2e_mean, rate)

@@ -3,6 +3,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
+from warmpod.simulate.trace_formats import TimeUnit
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_router.scheduling.policies import PolicyName
 from warmpod_worker.engine.cost_model import CostSettings
@@ -39,7 +40,8 @@ class Setup(CostSettings):
 
     pods: Annotated[int, "Pods in the fleet.", "positive"] = 8
     cache_tokens: Annotated[int, "The KV cache of each pod, in tokens.", "positive"] = 1_000_000
-    speed: Annotated[float, "Divides arrival times: 2 doubles the load.", "positive"] = 1.0
+    speed: Annotated[float, "Divides arrival times and think times: 2 doubles the load.", "positive"] = 1.0
+    open_loop: Annotated[bool, "A session's turn comes at its timestamp, even if the one before has not ended."] = False
     block_size: Annotated[
         int | None, "Tokens in a block. By default 128, or --hash-tokens for a trace. Smaller is slower.", "positive"
     ] = None
@@ -51,7 +53,11 @@ class Setup(CostSettings):
     routers: Annotated[int, "Router replicas. Each request goes to one at random, and they share load.", "positive"] = 1
     max_held: Annotated[int | None, "Requests that each router may hold before it refuses. No limit by default."] = None
     event_delay_ms: Annotated[float, "Milliseconds from a pod's step until its KV events are in the index."] = 20.0
-    metrics_interval: Annotated[float, "Seconds between readings of each pod's metrics.", "positive"] = 1.0
+    metrics_interval: Annotated[
+        float | None,
+        "Seconds between readings of each pod's metrics. By default 1, or llm-d's 0.05 for weighted.",
+        "positive",
+    ] = None
     estimated: Annotated[bool, "Pods publish no KV events, so the routers estimate their caches."] = False
     stream: Annotated[bool, "Clients stream, so the routers see each answer's first byte."] = True
     seed: Annotated[int, "The same seed gives the same result."] = 0
@@ -66,7 +72,7 @@ class Setup(CostSettings):
 class SimulateSettings(Setup):
     trace: Annotated[
         str,
-        "A Mooncake JSONL file (- reads standard input), or a built-in workload: "
+        "A trace in JSON lines or CSV (- reads standard input), or a built-in workload: "
         "shared-prefix, chat, agents, adapters, hot-prefix or unshared.",
         "positional",
         "stdin",
@@ -75,7 +81,10 @@ class SimulateSettings(Setup):
     requests: Annotated[
         int | None, "Take only this many requests. By default all of a trace, or 4000 of a workload.", "positive"
     ] = None
-    hash_tokens: Annotated[int, "Tokens that each of a trace's hash_ids stands for.", "positive"] = 512
+    hash_tokens: Annotated[
+        int | None, "Tokens that each of a trace's hash_ids stands for. By default 512, or 16 in Alibaba's.", "positive"
+    ] = None
+    time_unit: Annotated[TimeUnit | None, "The unit of a trace's timestamps. By default its format's."] = None
     json: Annotated[bool, "Print one JSON object per policy, a line each."] = False
     plot: Annotated[Path | None, "Also draw latency against load, to this .png, .svg or .pdf file."] = None
     slo: Annotated[Goal | None, "A latency goal in seconds, such as ttft_p90=2, to search for. See --find."] = None

@@ -6,22 +6,24 @@ import random
 import sys
 from collections.abc import Callable
 
+from warmpod.simulate.blocks import MODEL, BlockedRequest
 from warmpod.simulate.clock import Clock
 from warmpod.simulate.pod import Job, SimulatedPod
 from warmpod.simulate.results import Result, RunTotals
 from warmpod.simulate.settings import Goal, Setup
-from warmpod.simulate.traffic import Arrival, Traffic, token_ids
+from warmpod.simulate.traffic import Traffic
 from warmpod_indexer.index import Index, PodCache
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
-from warmpod_indexer.scores import PodState
+from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.messages import Assignment, KeyedPrompt, Message, Rescore, Submit, Usage
 from warmpod_router.scheduling.policies import PolicyName
 from warmpod_router.scheduling.scheduler import FleetScheduler
 from warmpod_worker.engine.sequence import Sequence
 
-_MODEL = "model"
+_METRICS_SECONDS = 1.0
+_OWN_METRICS_SECONDS = {"weighted": 0.05}  # llm-d reads metrics this often, and its rule knows load only from them.
 _SHARING_SECONDS = 0.1  # Routers publish their load every 50 ms, and read it as often.
 _PROGRESS_REQUESTS = 50
 
@@ -34,70 +36,95 @@ def simulate(
     on_progress: Callable[[int], object] = lambda ended: None,
 ) -> Result | None:
     """None if `goal` was given and missed. The run then ends as soon as that is certain."""
-    simulation = Simulation(traffic, setup, policy, goal)
-    tally, shown = simulation.tally, 0
-    while (ended := tally.ended) < tally.expected:
-        simulation.clock.run_next()
-        if ended >= shown + _PROGRESS_REQUESTS:
-            on_progress(shown := ended)
-            if tally.goal_missed:
-                return None
-    result = tally.result(policy)
-    return result if goal is None or result.meets(goal) else None
+    return Simulation(traffic, setup, policy, goal).run(on_progress)
 
 
 class Simulation:
     def __init__(self, traffic: Traffic, setup: Setup, policy: PolicyName, goal: Goal | None = None) -> None:
         self.clock = Clock()
         self.tally = RunTotals(len(traffic.arrivals), goal)
-        self._setup = setup
+        self._setup, self._policy = setup, policy
         self._arrivals = traffic.arrivals
         self._dice = random.Random(setup.seed)
         self._index = Index()
         self._pods: dict[str, SimulatedPod] = {}
         self._wake_at: dict[FleetScheduler, float] = {}
-        self._in_system = 0
-        self._polling_metrics = self._sharing = False
+        self._in_system: dict[int, tuple[BlockedRequest, float]] = {}
+        """The requests that have come and not ended, each with the time at which it came."""
+        self._metrics_seconds = setup.metrics_interval or _OWN_METRICS_SECONDS.get(policy, _METRICS_SECONDS)
+        self._all_read_at = -math.inf
+        self._polling_metrics = self._sharing = self._stopped = False
 
-        block_size = setup.block_size or traffic.block_size
+        self._block_size = setup.block_size or traffic.block_size
         max_held = sys.maxsize if setup.max_held is None else setup.max_held
         self.routers = [
-            FleetScheduler(policy, max_held, lambda _: self._pods, block_size, self._dice.getrandbits(32))
+            FleetScheduler(policy, max_held, lambda _: self._pods, self._block_size, self._dice.getrandbits(32))
             for _ in range(setup.routers)
         ]
-        models = ServedModels((_MODEL,), adapters={each.adapter: None for each in traffic.arrivals if each.adapter})
+        adapters = [each.adapter for each in traffic.arrivals if each.adapter]
+        self._models = ServedModels((MODEL,), adapters=dict.fromkeys(adapters))
         slow = set(self._dice.sample(range(setup.pods), setup.slow_pods))
         for number in range(setup.pods):
-            self._add_pod(f"pod-{number}", models, block_size, setup.slowdown if number in slow else 1.0)
-        self.clock.at(0.0, self._arrive, 0)
+            self.add_pod(setup.slowdown if number in slow else 1.0)
+        follows = [None if setup.open_loop else each.follows for each in traffic.arrivals]
+        self._next_turn = {before: number for number, before in enumerate(follows) if before is not None}
+        self._timed = (number for number, before in enumerate(follows) if before is None)
+        self._plan_arrival()
 
-    def _add_pod(self, name: str, models: ServedModels, block_size: int, slowdown: float) -> None:
-        self._index.set_models(name, models)
-        cache, publish = self._index.add(name, 0, _MODEL), None
+    def run(self, on_progress: Callable[[int], object] = lambda ended: None) -> Result | None:
+        tally, shown, run_next = self.tally, 0, self.clock.run_next
+        while (ended := tally.ended) < tally.expected:
+            run_next()
+            if ended >= shown + _PROGRESS_REQUESTS:
+                on_progress(shown := ended)
+                if tally.goal_missed:
+                    return None
+        result = tally.result(self._policy)
+        return result if tally.goal is None or result.meets(tally.goal) else None
+
+    def add_pod(self, slowdown: float = 1.0) -> None:
+        self._index.set_models(name := f"pod-{len(self._pods)}", self._models)
+        cache, publish = self._index.add(name, 0, MODEL), None
         if not self._setup.estimated:
             cache.state, publish = PodState.EXACT, functools.partial(self._publish, cache)
-        self._pods[name] = SimulatedPod(self._setup, block_size, slowdown, self.clock, publish)
+        self._pods[name] = SimulatedPod(self._setup, self._block_size, slowdown, self.clock, publish)
         for router in self.routers:
-            self._tell(router, messages.PodChanged(name, _MODEL, {0: block_size}))
+            self._tell(router, messages.PodChanged(name, MODEL, {0: self._block_size}))
             self._tell(router, messages.LoadMeasured(name, 0, self._pods[name].metrics()))
 
+    def stop_arrivals(self) -> None:
+        """The run then ends with the requests that have come."""
+        self.tally.expected, self._stopped = self.tally.ended + len(self._in_system), True
+
+    def _plan_arrival(self) -> None:
+        if (number := next(self._timed, None)) is not None:
+            time = (self._arrivals[number].time - self._arrivals[0].time) / self._setup.speed
+            self.clock.at(time, self._plan_arrival)
+            self.clock.at(time, self._arrive, number)
+
     def _arrive(self, number: int) -> None:
-        if number + 1 < len(self._arrivals):
-            self.clock.at(self._arrival_time(self._arrivals[number + 1]), self._arrive, number + 1)
-        self._in_system += 1
+        if self._stopped:
+            return
+        request = BlockedRequest(arrival := self._arrivals[number], self._block_size)
+        self._in_system[number] = request, self.clock.now
         self._keep_polling()
-        router, prompt = self._dice.choice(self.routers), self._prompt(number)
-        adapter = self._arrivals[number].adapter
-        keyed = KeyedPrompt.of(prompt, _MODEL, adapter, router.ledger.memory.block_size)
-        scores = self._index.score(prompt)
-        self._tell(router, Submit(leg=number, adapter=adapter, prompt=keyed, scores=scores, stream=self._setup.stream))
+        keyed = KeyedPrompt(request.prompt_tokens, request.keys[: request.reusable_blocks].tobytes(), False, True)
+        scores, stream = self._score(request), self._setup.stream
+        submit = Submit(leg=number, adapter=arrival.adapter, prompt=keyed, scores=scores, stream=stream)
+        self._tell(self._dice.choice(self.routers), submit)
 
-    def _prompt(self, number: int) -> Prompt:
-        arrival = self._arrivals[number]
-        return Prompt(arrival.adapter or _MODEL, token_ids(arrival.prompt))
+    def _leave(self, number: int) -> None:
+        del self._in_system[number]
+        if (turn := self._next_turn.get(number)) is not None:
+            self.clock.at(self.clock.now + self._arrivals[turn].think_seconds / self._setup.speed, self._arrive, turn)
 
-    def _arrival_time(self, arrival: Arrival) -> float:
-        return (arrival.time - self._arrivals[0].time) / self._setup.speed
+    def _score(self, request: BlockedRequest, pods: list[str] | None = None) -> list[PodScore]:
+        prompt = Prompt(request.arrival.adapter or MODEL, request.ids[: request.reusable_blocks + 1])
+        scores, size = self._index.score(prompt, pods), self._block_size
+        for at, score in enumerate(scores):
+            if tokens := score.cached_tokens * size:
+                scores[at] = PodScore(score.pod, score.rank, tokens, {"gpu": tokens}, score.state, score.seq)
+        return scores
 
     def _tell(self, router: FleetScheduler, message: Message) -> None:
         """A leg's id is its request's number in the traffic."""
@@ -108,7 +135,7 @@ class Simulation:
                 self.clock.at(self.clock.now + decision.after_seconds, self._rescore, router, decision)
             else:
                 self.tally.refused += 1
-                self._in_system -= 1
+                self._leave(decision.leg)
         if router.wake_at < self._wake_at.get(router, math.inf):
             self._wake_at[router] = router.wake_at
             self.clock.at(router.wake_at, self._wake, router, router.wake_at)
@@ -119,8 +146,8 @@ class Simulation:
             self._tell(router, messages.Tick())
 
     def _send(self, router: FleetScheduler, assignment: Assignment) -> None:
-        arrival = self._arrivals[assignment.leg]
-        clock, arrived, first_token_at = self.clock, self._arrival_time(arrival), 0.0
+        request, arrived = self._in_system[assignment.leg]
+        clock, first_token_at = self.clock, 0.0
 
         def on_first_token() -> None:
             nonlocal first_token_at
@@ -132,13 +159,14 @@ class Simulation:
             cached = sequence.cached_tokens or 0
             usage = Usage(sequence.prompt_length, sequence.output_length, cached)
             self._tell(router, messages.Finished(assignment.leg, usage))
-            self.tally.add(sequence.prompt_length, cached, first_token_at - arrived, clock.now - arrived)
-            self._in_system -= 1
+            self.tally.add(sequence.prompt_length, cached, first_token_at - arrived, clock.now - arrived, clock.now)
+            self._leave(assignment.leg)
 
-        self._pods[assignment.pod].submit(Job(arrival, on_first_token, on_end))
+        self._pods[assignment.pod].submit(Job(request, on_first_token, on_end))
 
     def _rescore(self, router: FleetScheduler, asked: Rescore) -> None:
-        self._tell(router, messages.Rescored(asked.leg, self._index.score(self._prompt(asked.leg), [asked.pod])))
+        if present := self._in_system.get(asked.leg):
+            self._tell(router, messages.Rescored(asked.leg, self._score(present[0], [asked.pod])))
 
     def _publish(self, cache: PodCache, payload: bytes) -> None:
         self.clock.at(self.clock.now + self._setup.event_delay_ms / 1000, self._apply, cache, payload)
@@ -156,19 +184,24 @@ class Simulation:
             self._share_load()
 
     def _read_metrics(self) -> None:
+        """To save time, a reading that has not changed is repeated only once a second."""
+        now = self.clock.now
+        if read_all := now - self._all_read_at > 0.99 * _METRICS_SECONDS:
+            self._all_read_at = now
         for name, pod in self._pods.items():
-            measured = messages.LoadMeasured(name, 0, pod.metrics())
-            for router in self.routers:
-                self._tell(router, measured)
-        self._polling_metrics = self._in_system > 0
+            if read_all or pod.changed:
+                measured = messages.LoadMeasured(name, 0, pod.metrics())
+                for router in self.routers:
+                    self._tell(router, measured)
+        self._polling_metrics = bool(self._in_system)
         if self._polling_metrics:
-            self.clock.at(self.clock.now + self._setup.metrics_interval, self._read_metrics)
+            self.clock.at(now + self._metrics_seconds, self._read_metrics)
 
     def _share_load(self) -> None:
         now = self.clock.now
         reports = [router.ledger.shared_load(now) for router in self.routers]
         for own, router in zip(reports, self.routers, strict=True):
             self._tell(router, messages.PeersReported([load for each in reports if each is not own for load in each]))
-        self._sharing = self._in_system > 0
+        self._sharing = bool(self._in_system)
         if self._sharing:
             self.clock.at(now + _SHARING_SECONDS, self._share_load)

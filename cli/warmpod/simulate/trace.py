@@ -1,87 +1,117 @@
-"""Reads a request trace in Mooncake's format: one JSON object a line."""
+"""Turns the rows of a trace into traffic: their times, their conversations and their shared prefixes."""
 
-import gzip
+import heapq
 import itertools
-import json
-import sys
-import zlib
-from collections.abc import Iterator
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from pathlib import Path
-from typing import Annotated
 
-import msgspec
-
+from warmpod.simulate.trace_formats import CHARACTERS_PER_TOKEN, EXAMPLE, TimeUnit, TraceRow, read_rows
 from warmpod.simulate.traffic import Arrival, Piece, Traffic
 from warmpod_proto.runtime.errors import UsageError
-from warmpod_proto.runtime.text_files import decode_text
 
-_MOST_TOKENS = 100_000_000
-_EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'
+log = logging.getLogger(__name__)
 
-
-class _TraceLine(msgspec.Struct):
-    timestamp: Annotated[float, msgspec.Meta(ge=0, le=1e15)]
-    """Milliseconds, from any origin."""
-    input_length: Annotated[int, msgspec.Meta(ge=1, le=_MOST_TOKENS)]
-    output_length: Annotated[int, msgspec.Meta(ge=0, le=_MOST_TOKENS)]
-    hash_ids: list[int | str]
-    """One id for each block of the prompt. Equal ids mean an equal prefix."""
+_UNLIKELY_RATE = 200  # Requests a second.
+_UNIX_SECONDS = (1e9, 4e9)
+_TOKENS_WITHOUT_IDS = 128
 
 
-def read_trace(path: Path, hash_tokens: int, limit: int | None = None) -> Traffic:
-    """The earliest `limit` requests. `hash_tokens` is how many tokens one of `hash_ids` stands for."""
-    lines = sorted(_read_lines(path, hash_tokens), key=lambda line: line.timestamp)[:limit]
-    if not lines:
-        raise UsageError(f"{path} holds no requests. Each line should look like {_EXAMPLE}")
-    fresh = itertools.count(1)
-    ids: dict[str, int] = {}
-    arrivals = []
-    for line in lines:
-        prompt, left = [], line.input_length
-        for hash_id in map(str, line.hash_ids):
-            if hash_id not in ids:
-                ids[hash_id] = next(fresh)
-            prompt.append(Piece(ids[hash_id], min(left, hash_tokens)))
-            left -= prompt[-1].length
-        if left:
-            prompt.append(Piece(next(fresh), left))
+def read_trace(
+    path: Path, hash_tokens: int | None = None, limit: int | None = None, time_unit: TimeUnit | None = None
+) -> Traffic:
+    """The earliest `limit` requests. `hash_tokens` and `time_unit` override what the format says."""
+    timed = _timed(_checked(path, read_rows(path), hash_tokens), time_unit)
+    earliest = heapq.nsmallest(limit, timed, key=itemgetter(0)) if limit else sorted(timed, key=itemgetter(0))
+    if not earliest:
+        raise UsageError(f"{path} holds no requests. Each line should look like {EXAMPLE}")
+    rows = [row for _, row in earliest]
+    if time_unit is None:
+        _check_time_unit(path, rows)
+    if estimated := sum(row.text_input is not None for row in rows):
+        log.warning("%d requests have only text, taken as %d characters a token", estimated, CHARACTERS_PER_TOKEN)
+    pieces, arrivals = _Pieces(), list[Arrival]()
+    latest: dict[tuple[str, str], int] = {}
+    for time, row in earliest:
+        time, session = time - earliest[0][0], _session(row)
+        follows = latest.get(session) if session else None
+        if session:
+            latest[session] = len(arrivals)
         # An engine always samples one token.
-        output = Piece(next(fresh), max(1, line.output_length))
-        arrivals.append(Arrival((line.timestamp - lines[0].timestamp) / 1000, tuple(prompt), output))
-    return Traffic(path.name, arrivals, hash_tokens)
+        arrival = Arrival(time, pieces.of(row), pieces.new(max(1, row.output_length)))
+        if follows is not None:
+            before = arrivals[follows]
+            think = time - before.time if row.think_ms is None else row.think_ms / 1000
+            # AIPerf's turns hold only what is new, and the client adds the history.
+            history = (*before.prompt, before.output) if row.hash_ids is None else ()
+            arrival = arrival._replace(prompt=history + arrival.prompt, follows=follows, think_seconds=think)
+        arrivals.append(arrival)
+    sizes = [row.hash_tokens for row in rows if row.hash_ids is not None]
+    return Traffic(path.name, arrivals, min(sizes, default=hash_tokens or _TOKENS_WITHOUT_IDS))
 
 
-def _read_lines(path: Path, hash_tokens: int) -> Iterator[_TraceLine]:
-    for number, text in enumerate(_read_text(path).replace("\r\n", "\n").replace("\r", "\n").split("\n"), 1):
-        # A byte order mark starts each file that was joined to make this one.
-        if not (text := text.lstrip("\ufeff").strip()):
-            continue
-        try:
-            # Not strict, so that 512.0 and "512", which other tools write for 512, are taken as meant.
-            line = msgspec.convert(json.loads(text), _TraceLine, strict=False)
-        except json.JSONDecodeError as error:
-            cause = f"JSON is malformed at column {error.colno}: {error.msg}"
-            raise UsageError(f"{path}, line {number}: {cause}. Each line should look like {_EXAMPLE}") from None
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{path}, line {number}: {error}. Each line should look like {_EXAMPLE}") from None
+class _Pieces:
+    """Gives equal ids one piece, so that a conversation's history is in memory once."""
+
+    def __init__(self) -> None:
+        self._ids = itertools.count(1)
+        self._known: dict[str, Piece] = {}
+
+    def new(self, length: int) -> Piece:
+        return Piece(next(self._ids), length)
+
+    def of(self, row: TraceRow) -> tuple[Piece, ...]:
+        if row.text_input is not None:
+            return (self._known.setdefault(f"text {row.text_input}", self.new(row.input_length)),)
+        known, size = self._known, row.hash_tokens
+        prompt = [known.get(name) or known.setdefault(name, self.new(size)) for name in map(str, row.hash_ids or ())]
+        left = row.input_length - len(prompt) * size
+        if left < 0:
+            prompt[-1] = Piece(prompt[-1].id, size + left)
+        return (*prompt, self.new(left)) if left > 0 else tuple(prompt)
+
+
+def _session(row: TraceRow) -> tuple[str, str] | None:
+    return None if row.session_id is None else (str(row.session_id), str(row.agent))
+
+
+def _checked(path: Path, rows: Iterable[TraceRow], hash_tokens: int | None) -> Iterator[TraceRow]:
+    for row in rows:
+        row.hash_tokens = size = hash_tokens or row.hash_tokens
         # A last, partial block may have an id or not. No ids at all say that the prompt shares nothing.
-        if line.hash_ids and abs(len(line.hash_ids) * hash_tokens - line.input_length) >= hash_tokens:
+        if row.hash_ids and abs(len(row.hash_ids) * size - row.input_length) >= size:
             raise UsageError(
-                f"{path}, line {number}: {len(line.hash_ids)} hash_ids of {hash_tokens} tokens each do not fit an "
-                f"input_length of {line.input_length}. If an id stands for another number of tokens, set --hash-tokens."
+                f"{path}, line {row.line}: {len(row.hash_ids)} hash_ids of {size} tokens each do not fit an "
+                f"input_length of {row.input_length}. If an id stands for another number of tokens, set --hash-tokens."
             )
-        yield line
+        yield row
 
 
-def _read_text(path: Path) -> str:
-    try:
-        data = sys.stdin.buffer.read() if path == Path("-") else path.read_bytes()
-        if data.startswith(b"\x1f\x8b"):
-            data = gzip.decompress(data)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
-    try:
-        # Only ids and unknown fields hold text. Escaping keeps ids apart even in a file that is not UTF-8.
-        return decode_text(data, "surrogateescape")
-    except UnicodeError as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
+def _timed(rows: Iterable[TraceRow], time_unit: TimeUnit | None) -> Iterator[tuple[float, TraceRow]]:
+    """Each row with its time in seconds. A turn without a timestamp comes its delay after the one before."""
+    latest: dict[tuple[str, str] | None, float] = {}
+    for row in rows:
+        if row.timestamp is None:
+            time = latest.get(_session(row), 0.0) + (row.think_ms or 0) / 1000
+        else:
+            time = row.timestamp / (1 if (time_unit or row.time_unit) == "s" else 1000)
+        latest[_session(row)] = time
+        yield time, row
+
+
+def _check_time_unit(path: Path, rows: Sequence[TraceRow]) -> None:
+    """Mooncake's format has milliseconds, but other tools write seconds into the same field."""
+    times = [row.timestamp for row in rows if row.timestamp is not None and row.time_unit is None]
+    if not times or not (span := max(times) - min(times)):
+        return
+    rate = (len(times) - 1) / span * 1000
+    like_seconds = any(time % 1 for time in times) or _UNIX_SECONDS[0] < times[0] < _UNIX_SECONDS[1]
+    doubt = (
+        f"{path}: the timestamps may be seconds. As milliseconds they make {rate:,.1f} requests a second, "
+        f"and as seconds {rate / 1000:,.3g}. Say which with --time-unit s or --time-unit ms."
+    )
+    if like_seconds and rate > _UNLIKELY_RATE:
+        raise UsageError(doubt)
+    if like_seconds or rate > _UNLIKELY_RATE:
+        log.warning("%s They are taken as milliseconds.", doubt)

@@ -1,11 +1,9 @@
 """Requests as the simulator takes them: shapes, with no text."""
 
-from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import NamedTuple
-
-from warmpod_indexer.prompt import TokenIds
 
 
 class Piece(NamedTuple):
@@ -20,10 +18,13 @@ class Arrival(NamedTuple):
     prompt: tuple[Piece, ...]
     output: Piece
     adapter: str | None = None
+    follows: int | None = None
+    """The number of the turn before it. In a closed loop it comes `think_seconds` after that one ends."""
+    think_seconds: float = 0.0
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(piece.length for piece in self.prompt)
+        return sum(map(attrgetter("length"), self.prompt))
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Traffic:
     def duration(self) -> float:
         return self.arrivals[-1].time - self.arrivals[0].time
 
+    @property
+    def has_sessions(self) -> bool:
+        return any(arrival.follows is not None for arrival in self.arrivals)
+
     def cut_to(self, tokens: int) -> tuple["Traffic", int]:
         """The traffic with no request over `tokens`, and how many were cut. A prompt loses its end."""
         arrivals, cut = list(self.arrivals), 0
@@ -51,13 +56,3 @@ class Traffic:
                 arrivals[number] = arrival._replace(prompt=tuple(prompt), output=Piece(arrival.output.id, output))
                 cut += 1
         return Traffic(self.name, arrivals, self.block_size), cut
-
-
-def token_ids(pieces: Iterable[Piece]) -> TokenIds:
-    """Each piece becomes its id and then zeros. Blocks are keyed by their whole prefix, so that tells pieces apart."""
-    tokens = array("Q")
-    for piece in pieces:
-        if piece.length:
-            tokens.append(piece.id)
-            tokens.frombytes(bytes(tokens.itemsize * (piece.length - 1)))
-    return tokens

@@ -34,7 +34,7 @@ class FleetScheduler:
         self.queue = HoldQueue()
         self.wake_at = math.inf
         """When to send a `Tick`. Any message may bring it forward."""
-        self._policy_name, self._policy = policy, load_policy(policy)
+        self._policy_name, self.policy = policy, load_policy(policy)
         self._max_held, self.eligible = max_held, eligible
         self._dice = random.Random(seed)
         self._sample_at = -math.inf
@@ -77,16 +77,16 @@ class FleetScheduler:
         match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
         candidates = match.candidates(match.targets(self.eligible(request)), now)
         priced = self._price(match, candidates, _place(match, candidates, now), now)
-        return explanation(self._policy_name, self._policy.terms, match, priced)
+        return explanation(self._policy_name, self.policy.terms, match, priced)
 
     def _submit(self, request: Submit, now: float) -> list[Decision]:
         match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
         eligible = self.eligible(request)
-        if not (candidates := match.candidates(self._policy.shortlist(match, eligible), now)):
+        if not (candidates := match.candidates(self.policy.shortlist(match, eligible), now)):
             return [Rejection(request.leg)]
         place = _place(match, candidates, now)
         ranked = [candidate for _, candidate in self._price(match, candidates, place, now)]
-        if request.retry or not self._max_held or (delay := self._policy.hold(match, ranked[0], now)) <= 0:
+        if request.retry or not self._max_held or (delay := self.policy.hold(match, ranked[0], now)) <= 0:
             return self._assign(match, ranked, eligible, 0.0, now)
         if len(self.queue.legs) >= self._max_held:
             waited = now - next(iter(self.queue.legs.values())).since
@@ -100,7 +100,7 @@ class FleetScheduler:
         while (held := next(iter(queue.legs.values()), None)) and now - held.since > _LONGEST_HOLD_SECONDS:
             decisions += self._reprice(held, now)
         for held in queue.due(now):
-            if held.priced_at == -math.inf or (delay := self._policy.hold(held.match, held.best, now)) <= 0:
+            if held.priced_at == -math.inf or (delay := self.policy.hold(held.match, held.best, now)) <= 0:
                 decisions += self._reprice(held, now)
             else:
                 queue.due_by(held.best.target, now + delay)
@@ -118,12 +118,12 @@ class FleetScheduler:
     def _reprice(self, held: HeldLeg, now: float) -> list[Decision]:
         match, last = held.match, held.best.target
         eligible = self.eligible(match.request)
-        targets = self._policy.shortlist(match, eligible)
+        targets = self.policy.shortlist(match, eligible)
         if last.pod in eligible and not last.removed and last not in targets:
             targets.append(last)
         ranked = [candidate for _, candidate in self._price(match, match.candidates(targets, now), held.place, now)]
         may_wait = ranked and now - held.since <= _LONGEST_HOLD_SECONDS
-        if may_wait and (delay := self._policy.hold(match, ranked[0], now)) > 0:
+        if may_wait and (delay := self.policy.hold(match, ranked[0], now)) > 0:
             held.priced_at = now
             self.queue.move(held, ranked[0], now + delay)
             return []
@@ -140,7 +140,7 @@ class FleetScheduler:
             return []
         for candidate in candidates if self.queue.legs else ():
             candidate.ahead = self.queue.load_before(place, candidate.target)
-        priced = sorted(zip(self._policy.price(match, candidates, now), candidates, strict=True), key=_cost)
+        priced = sorted(zip(self.policy.price(match, candidates, now), candidates, strict=True), key=_cost)
         if (best := priced[0][1]).ahead.requests:
             best.reserved_tokens = self.queue.reserved_before(place, best.target, now)
         return priced

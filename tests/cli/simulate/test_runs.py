@@ -40,6 +40,21 @@ def test_speed_divides_arrival_times(speed, wait):
     assert simulate(traffic, dataclasses.replace(ROUND, speed=speed), "product").ttft_p99 == pytest.approx(0.11 + wait)
 
 
+@pytest.mark.parametrize(("open_loop", "seconds"), [(False, 0.11 + 2 + 0.11), (True, 0.22)])
+def test_a_turn_waits_for_the_one_before_unless_the_loop_is_open(open_loop, seconds):
+    first, second = traffic_of((0, 1, 1000, 1), (0, 2, 1000, 1)).arrivals
+    traffic = Traffic("test", [first, second._replace(follows=0, think_seconds=2)], 100)
+    setup = dataclasses.replace(ROUND, open_loop=open_loop)
+    assert simulate(traffic, setup, "product").turns_per_hour == pytest.approx(2 * 3600 / seconds)
+
+
+def test_llm_ds_rule_reads_metrics_as_often_as_llm_d_does():
+    traffic = generate("unshared", 100, seed=0)
+    default, often, seldom = (simulate(traffic, Setup(metrics_interval=each), "weighted") for each in (None, 0.05, 1))
+    assert default == often
+    assert default.ttft_mean < seldom.ttft_mean
+
+
 def test_late_events_hide_a_hit():
     traffic = traffic_of((0, 1, 1000, 1), (3, 1, 1000, 1))
     setups = [dataclasses.replace(ROUND, pods=2, event_delay_ms=delay) for delay in (2000, 4000)]

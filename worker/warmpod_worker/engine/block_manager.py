@@ -25,7 +25,7 @@ class BlockManager(Cache):
 
     def admit(self, sequence: Sequence) -> bool:
         hits = self.find_prefix(sequence)
-        shared = sum(block.users > 0 for block in hits)
+        shared = len([block for block in hits if block.users])
         if self.blocks_needed(sequence, len(sequence.tokens)) - shared > self.free_blocks:
             return False
         for block in hits:

@@ -1,14 +1,18 @@
 """What the scheduler asks of a KV cache, and the prefix caching that both layouts share."""
 
+import itertools
 from abc import ABC, abstractmethod
+from operator import attrgetter
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from warmpod_indexer.prompt import TokenIds
 from warmpod_proto.kv.events import AllBlocksCleared, BlockRemoved, BlockStored, Event
 from warmpod_worker.engine.sequence import Adapter, Block, Sequence
 
 _MEDIUM = "GPU"  # vLLM's name for the main pool, on any device.
+_users = attrgetter("users")
 
 
 class Cache(ABC):
@@ -63,19 +67,11 @@ class Cache(ABC):
 
     def find_prefix(self, sequence: Sequence) -> list[Block]:
         """The cached blocks that the sequence starts with. Its last token is always computed, to get logits."""
-        hits: list[Block] = []
         count = (len(sequence.tokens) - 1) // self.block_size
-        hashes = self._chain(sequence, count)
-        for position in range(count):
-            copies = self._copies.get(hashes[position + 1])
-            if not copies:
-                break
-            # A copy that is in use costs no free block.
-            block = copies[0] if len(copies) == 1 else max(copies, key=lambda copy: copy.users)
-            if block.parent != hashes[position] or block.content != self._content(sequence, position):
-                break
-            hits.append(block)
-        return hits
+        found = itertools.takewhile(bool, map(self._copies.get, self._chain(sequence, count)[1 : count + 1]))
+        # A copy that is in use costs no free block.
+        hits = [copies[0] if len(copies) == 1 else max(copies, key=_users) for copies in found if copies]
+        return self._verified(sequence, hits)
 
     def seal(self, sequence: Sequence, length: int) -> None:
         """Lets other sequences hit the full blocks among the first `length` tokens."""
@@ -121,6 +117,13 @@ class Cache(ABC):
         if removed:
             self._events.append(BlockRemoved(removed, _MEDIUM, group_idx=0))
 
+    def _verified(self, sequence: Sequence, hits: list[Block]) -> list[Block]:
+        """The hits up to the first whose hash is equal by chance."""
+        for position, block in enumerate(hits):
+            if block.parent != sequence.hashes[position] or block.content != self._content(sequence, position):
+                return hits[:position]
+        return hits
+
     def _content(self, sequence: Sequence, position: int) -> bytes:
         return sequence.tokens[position * self.block_size : (position + 1) * self.block_size].tobytes()
 
@@ -133,16 +136,21 @@ class Cache(ABC):
         return hashes
 
     def _stored(self, sequence: Sequence, first: int, end: int) -> BlockStored:
-        adapter = sequence.adapter
+        size = self.block_size
+        return self._store_event(sequence, first, sequence.tokens[first * size : end * size], size)
+
+    @staticmethod
+    def _store_event(sequence: Sequence, first: int, tokens: TokenIds, block_size: int) -> BlockStored:
+        adapter, count = sequence.adapter, len(tokens) // block_size
         keys = [adapter.name] if adapter else []
-        extra_keys = [keys or None] * (end - first)
+        extra_keys = [keys or None] * count
         if first == 0 and sequence.salt:
             extra_keys[0] = [*keys, sequence.salt]
         return BlockStored(
-            block_hashes=sequence.hashes[first + 1 : end + 1],
+            block_hashes=sequence.hashes[first + 1 : first + count + 1],
             parent_block_hash=sequence.hashes[first] if first else None,
-            token_ids=sequence.tokens[first * self.block_size : end * self.block_size].tolist(),
-            block_size=self.block_size,
+            token_ids=tokens.tolist(),
+            block_size=block_size,
             lora_id=adapter.id if adapter else None,
             medium=_MEDIUM,
             lora_name=adapter.name if adapter else None,

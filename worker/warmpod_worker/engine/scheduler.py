@@ -116,17 +116,17 @@ class Scheduler:
         if not 1 <= steps <= batch.max_steps:
             raise ValueError(f"this batch can run for 1 to {batch.max_steps} steps, not {steps}")
         sampled = self._end_prefills(batch)
-        zeros, block_size = array("Q", bytes(8 * steps)), self.cache.block_size
+        block_size = self.cache.block_size
         for sequence in sampled:
             tokens = sequence.tokens
             length = len(tokens)
             if length + steps - 1 > len(sequence.blocks) * block_size:
                 self.cache.grow(sequence, length + steps - 1)
             if sequence.script is None:
-                tokens += zeros
+                tokens.frombytes(bytes(tokens.itemsize * steps))
             else:
                 done = length - sequence.prompt_length
-                tokens += (sequence.script[done : done + steps] + zeros)[:steps]
+                tokens += (sequence.script[done : done + steps] + array("Q", bytes(8 * steps)))[:steps]
         # Blocks are freed last. Freed earlier, they would prevent evictions that single steps would make.
         for sequence in sampled:
             self._advance(sequence, stopped=False)
