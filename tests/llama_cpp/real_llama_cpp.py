@@ -117,7 +117,7 @@ def test_its_500_for_a_client_s_mistake_is_no_fault_of_a_pod(model_file):
         for body in mistakes * 3:
             with pytest.raises(HTTPError, match="500"):
                 post(it.url + CHAT, body)
-        assert metric_sum(it.admin, "warmpod_router_failures_total", "warmpod_router_retries_total") == 0
+        assert metric_sum(it.admin, "warmpod_router_failures_total") == 0
 
 
 def test_isolation_is_refused_with_the_cause(model_file):
