@@ -22,4 +22,4 @@ $(VLLM)/.ready:
 	touch $@
 
 test-vllm: dev vllm templates
-	$(BIN)/pytest -s tests/vllm/real_vllm.py tests/vllm/real_agents.py
+	$(BIN)/pytest -s tests/vllm/real_vllm.py tests/vllm/real_agents.py tests/vllm/real_ranks.py

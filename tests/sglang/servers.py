@@ -1,17 +1,14 @@
 """Real SGLang on the CPU, from the venv that `make sglang` builds, with tiny models whose weights are random."""
 
-import contextlib
 import json
-import os
 import shutil
-import signal
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 from tests.support.chats import smol_folder
-from tests.support.processes import Process, free_address, free_port
+from tests.support.processes import ProcessGroup, free_address, free_port
 
 SGLANG_PYTHON = Path(__file__).parents[2] / ".venv-sglang/bin/python"
 MODEL = "tiny"
@@ -54,7 +51,7 @@ TEMPLATE = (
 )
 
 
-class Sglang(Process):
+class Sglang(ProcessGroup):
     """A server with a cache of 1,024 tokens for each rank, so that a few chats evict each other."""
 
     def __init__(self, folder, *flags, ranks=1):
@@ -70,7 +67,7 @@ class Sglang(Process):
             flags = (*flags, "--dp-size", ranks)
             environment["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, range(ranks)))
         super().__init__(
-            *("setsid", SGLANG_PYTHON, "-m", "sglang.launch_server", "--host", host, "--port", port),
+            *(SGLANG_PYTHON, "-m", "sglang.launch_server", "--host", host, "--port", port),
             *("--model-path", folder, "--served-model-name", MODEL, "--dtype", "bfloat16"),
             *("--device", "cpu", "--attention-backend", "torch_native", "--grammar-backend", "none"),
             *("--disable-overlap-schedule", "--sleep-on-idle", "--mem-fraction-static", 0.3),
@@ -82,11 +79,6 @@ class Sglang(Process):
 
     def ready(self):
         return self.wait_for(f"{self.url}/ready", seconds=900)
-
-    def kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)  # Its schedulers and detokenizer are processes of their own.
-        super().kill()
 
 
 def write_model(folder, architecture=LLAMA):

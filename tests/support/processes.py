@@ -1,5 +1,6 @@
 """Real warmpod processes on loopback, for tests and benchmarks."""
 
+import contextlib
 import itertools
 import os
 import signal
@@ -114,6 +115,18 @@ class Process:
 
         wait_until(ready, url, seconds)
         return self
+
+
+class ProcessGroup(Process):
+    """A server that starts processes of its own, which are killed with it."""
+
+    def __init__(self, *command, **options):
+        super().__init__("setsid", *command, **options)
+
+    def kill(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        super().kill()
 
 
 def warmpod(*arguments, **options):

@@ -1,16 +1,13 @@
 """Real vLLM on the CPU, from the venv that `make vllm` builds."""
 
-import contextlib
 import json
-import os
-import signal
 from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
 
 from tests.support.models import SMOLLM2
-from tests.support.processes import Process, free_address
+from tests.support.processes import ProcessGroup, free_address
 
 VLLM_PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
 MAX_MODEL_LEN = 1024
@@ -25,7 +22,7 @@ _ENVIRONMENT = {
 }
 
 
-class Vllm(Process):
+class Vllm(ProcessGroup):
     """Unless `flags` say otherwise, its cache has 48 blocks of 32 tokens, so that a few chats evict each other."""
 
     def __init__(self, *flags, model=SMOLLM2, events=None, replay=None):
@@ -37,7 +34,7 @@ class Vllm(Process):
             config |= {"replay_endpoint": replay, "topic": f"kv@{self.id}@{model}"}
             flags = (*flags, "--kv-events-config", json.dumps(config))
         super().__init__(
-            *("setsid", VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model),
+            *(VLLM_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve", model),
             *("--host", host, "--port", port),
             *("--dtype", "bfloat16", "--enforce-eager", "--block-size", 32, "--num-gpu-blocks-override", 48),
             *("--max-model-len", MAX_MODEL_LEN, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**28, *flags),
@@ -46,11 +43,6 @@ class Vllm(Process):
 
     def ready(self):
         return self.wait_for(f"{self.url}/health", seconds=1200)
-
-    def kill(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.pid, signal.SIGKILL)  # Its engine and workers are processes of their own.
-        super().kill()
 
 
 def write_adapter(folder, seed):

@@ -158,7 +158,7 @@ class Fleet:
         # What is configured by hand wins over what is discovered.
         wanted = {spec.id: spec for listed in (*self._listed.values(), self._settings.pod) for spec in listed}
         for pod_id, (monitor, _) in list(self._monitors.items()):
-            if wanted.get(pod_id) != monitor.given:
+            if wanted.get(pod_id) != monitor.description.given:
                 self._remove(pod_id)
         for pod_id, spec in wanted.items():
             if pod_id not in self._pods:

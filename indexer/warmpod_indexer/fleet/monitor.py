@@ -1,17 +1,14 @@
-"""Keeps one `Pod` up to date by polling its engine."""
+"""Polls one pod, and decides whether it is healthy."""
 
 import asyncio
 import contextlib
 import logging
 import random
 import time
-from dataclasses import replace
 
-from warmpod_indexer import engines
-from warmpod_indexer.engines import Engine
 from warmpod_indexer.engines.gauges import GaugeReader, Gauges
-from warmpod_indexer.engines.pages import served_models
 from warmpod_indexer.fleet.calls import EngineCalls, EngineDown, EngineError, EngineRefusing, EngineSilent, LocalLimit
+from warmpod_indexer.fleet.description import DescriptionReader
 from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Pod, PodListener
 from warmpod_indexer.fleet.routes import NO_SUCH_ROUTE, PodRoutes
@@ -25,8 +22,6 @@ _FAILURES_TO_EJECT = 2
 _MAX_REFRESHES = 2
 _FIRST_RETRY_SECONDS = 0.1
 _RECHECK_SECONDS = 0.25
-# The engine's own pages are read at doubling pauses, up to this many intervals of /v1/models.
-_LONGEST_PAGES_PAUSE = 12
 # A huge /metrics page may take a tenth of this process's time.
 _REST_PER_SECOND_PARSED = 9
 _ASLEEP = "its engine is asleep"
@@ -37,19 +32,16 @@ class PodMonitor:
         self, pod: Pod, settings: FleetSettings, calls: EngineCalls, pacing: Pacing, notify: PodListener
     ) -> None:
         self.pod = pod
-        self.given = pod.spec
-        """The spec before the engine's own report was added to it."""
         self.checked = asyncio.Event()
         """Set once the first check has ended, whatever it found."""
         self._settings = settings
         self._routes = PodRoutes(calls, pod.spec.url, settings.health_timeout)
+        self.description = DescriptionReader(pod, self._routes, pacing, notify, settings.finds_event_sources)
         self._pacing = pacing
         self._notify = notify
         self._check_now = asyncio.Event()
         self._failures = self._refreshes = self._first_rank = 0
-        self._models_due = self._pages_due = self._pages_pause = 0.0
         self._asleep = False
-        self._reading_models = asyncio.Lock()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
@@ -61,7 +53,7 @@ class PodMonitor:
     def report_failure(self, down: bool) -> None:
         if down:
             self._fail("a request could not connect", certain=True)
-        self._models_due = 0.0  # The request may have named an adapter that has been unloaded.
+        self.description.models_due = 0.0  # The request may have named an adapter that has been unloaded.
         self._check_now.set()
 
     async def refresh_models(self) -> None:
@@ -69,10 +61,8 @@ class PodMonitor:
             self._refreshes += 1
             await self._pacing.turn()
             with contextlib.suppress(EngineError):
-                await self._read_models()
+                await self.description.read_models()
             self._refreshes -= 1
-
-    # Health
 
     async def _poll_health(self) -> None:
         while True:
@@ -96,7 +86,8 @@ class PodMonitor:
         pod = self.pod
         try:
             if pod.models is None:
-                await self._read_models()  # The listing names the engine, and with it the health route.
+                await self.description.read_models()  # The listing names the engine, and with it the health route.
+                pod.problem = None  # `Fleet.ready` waits for the end of this check.
             await self._ask_health()
         except LocalLimit:
             raise
@@ -108,7 +99,7 @@ class PodMonitor:
         pod.unresponsive = pod.refusing = False
         if pod.healthy:
             self._failures = 0
-        if time.monotonic() >= self._models_due and not await self._try_models():
+        if time.monotonic() >= self.description.models_due and not await self._try_models():
             return
         if not pod.healthy:
             await self._admit()
@@ -147,8 +138,8 @@ class PodMonitor:
         pod = self.pod
         if not self._asleep:
             pod.problem = None  # `Fleet.ready` waits for the end of this check.
-        if time.monotonic() >= self._pages_due:
-            await self._read_pages()
+        if time.monotonic() >= self.description.pages_due:
+            await self.description.read_pages()
         await self._read_load()
         if self._asleep:
             self._fail(_ASLEEP, certain=True)
@@ -163,7 +154,7 @@ class PodMonitor:
         if pod.healthy and self._failures == 1:
             self._notify(pod, Change.SUSPECT)
         if problem is not _ASLEEP:
-            self._relearn()
+            self.description.expire()
         if pod.healthy and not certain and self._failures < _FAILURES_TO_EJECT:
             return
         if pod.problem is None:
@@ -173,16 +164,9 @@ class PodMonitor:
             pod.healthy = False
             self._notify(pod, Change.EJECTED)
 
-    def _relearn(self) -> None:
-        """Has all be read again, since the engine may have restarted with other models, flags and ports."""
-        self._models_due = self._pages_due = self._pages_pause = 0.0
-        self._routes.forget()
-
-    # Models
-
     async def _try_models(self) -> bool:
         try:
-            await self._read_models()
+            await self.description.read_models()
         except EngineError as error:
             if self.pod.healthy or isinstance(error, LocalLimit):
                 faults.warning("keeping the last known models of pod %s: %s", self.pod.id, error)
@@ -191,68 +175,13 @@ class PodMonitor:
             return False
         return True
 
-    async def _read_models(self) -> None:
-        # Reads go one at a time, or a slow old answer could overwrite a new one.
-        async with self._reading_models:
-            pod, reply = self.pod, await self._routes.get("/v1/models")
-            if reply.status != 200:
-                advice = "; give its key with --engine-api-key-file" if reply.status in (401, 403) else ""
-                raise EngineError(f"/v1/models answered {reply.status}{advice}")
-            if (models := served_models(reply.body)) is None:
-                raise EngineError("/v1/models lists no model")
-            if pod.models is None or models.owner != pod.models.owner:
-                self._relearn()
-                self._set_engine((engines.by_owner(models.owner) or Engine)())
-            self._models_due = time.monotonic() + self._pacing.models_interval()
-            if models != pod.models:
-                pod.models = models
-                self._notify(pod, Change.MODELS)
-
-    # The engine's description of itself
-
     async def _poll_pages(self) -> None:
         while True:
             await asyncio.sleep(self._pacing.health_interval())
-            if self.pod.healthy and time.monotonic() >= self._pages_due:
-                await self._read_pages()
-
-    async def _read_pages(self) -> None:
-        """A page that fails changes nothing that is known, and every page is read again."""
-        pod = self.pod
-        longest = _LONGEST_PAGES_PAUSE * self._pacing.models_interval()
-        self._pages_due = time.monotonic() + self._pages_pause
-        self._pages_pause = min(2 * self._pages_pause or self._pacing.health_interval(), longest)
-        pages: dict[str, bytes] = {}
-        if pod.models and not engines.by_owner(pod.models.owner):
-            pages = await self._routes.pages(engines.IDENTIFYING_PAGES)
-            if (found := engines.by_pages(pages)) and found is not type(pod.engine):
-                self._set_engine(found())
-        pages |= await self._routes.pages([path for path in pod.engine.pages if path not in pages])
-        engine = pod.engine
-        for path in pages.keys() & engine.pages:
-            with contextlib.suppress(ValueError):
-                engine = engine.read(path, pages[path])
-        self._set_engine(engine)
-        if pod.healthy:
-            self._update_sources()
-
-    def _set_engine(self, engine: Engine) -> None:
-        if engine != self.pod.engine:
-            self.pod.engine = engine
-            self._notify(self.pod, Change.ENGINE)
-
-    def _update_sources(self) -> None:
-        pod = self.pod
-        spec = pod.engine.with_rank_ports(replace(self.given, first_rank=self._first_rank))
-        if self._settings.finds_event_sources:
-            spec = pod.engine.with_event_sources(spec)
-        if spec != pod.spec:
-            if spec.events != pod.spec.events:
-                log.info("pod %s says that it publishes events on %s", pod.id, spec.events or "no port")
-            pod.spec = spec
-            self._notify(pod, Change.SOURCES)
-
-    # Load
+            if self.pod.healthy and time.monotonic() >= self.description.pages_due:
+                await self._pacing.turn()
+                await self.description.read_pages()
+                self.description.update_sources(self._first_rank)
 
     async def _poll_load(self) -> None:
         await asyncio.sleep(random.uniform(0, self._pacing.metrics_interval()))
@@ -271,7 +200,7 @@ class PodMonitor:
         if gauges and gauges.first_rank is not None:
             self._first_rank = gauges.first_rank
         if not pod.healthy or self._first_rank != pod.spec.first_rank:
-            self._update_sources()
+            self.description.update_sources(self._first_rank)
         if gauges is None:
             self._asleep &= not self._routes.lacks("/metrics")
             return
@@ -281,7 +210,7 @@ class PodMonitor:
             pod.started_at = gauges.started_at
             if restarted:
                 log.info("pod %s has restarted", pod.id)
-                self._relearn()
+                self.description.expire()
                 self._notify(pod, Change.RESTARTED)
                 self._check_now.set()
         if not gauges.asleep:

@@ -161,12 +161,13 @@ async def test_a_pause_of_this_process_is_not_held_against_a_pod(rig):
     assert rig.changes == []
 
 
-async def test_a_fleet_is_not_ready_while_a_late_pod_is_in_its_first_good_check(rig):
+@pytest.mark.parametrize("path", ["/health", "/metrics"])
+async def test_a_fleet_is_not_ready_while_a_late_pod_is_in_its_first_good_check(rig, path):
     engine = await rig.engine(start=False)
     fleet = await rig.fleet(engine)
-    engine.overrides["/metrics"] = "hang"
+    engine.overrides[path] = "hang"
     await engine.start()
-    await eventually(lambda: engine.calls["/metrics"])
+    await eventually(lambda: engine.calls[path])
     assert fleet.knows("base") and not fleet.ready()
 
 
