@@ -46,6 +46,10 @@ def predicted_tokens(answer):
     return int(answer.headers["x-warmpod-cached-tokens"])
 
 
+def has_all_events(fleet):
+    return not fleet.engine.has_published_after([rank["seq"] for rank in call(f"{fleet.admin}/v1/pods").body["pods"]])
+
+
 def doctor(fleet, *flags):
     with warmpod("doctor", *fleet.options, *flags, "--json") as process:
         assert process.wait(300) == 0
@@ -54,7 +58,8 @@ def doctor(fleet, *flags):
 
 class TestTwoRanks:
     @pytest.fixture(scope="class")
-    def fleet(self, tmp_path_factory):
+    @classmethod
+    def fleet(cls, tmp_path_factory):
         folder = tmp_path_factory.mktemp("sglang")
         adapters = [f"{name}={write_adapter(folder / name, seed)}" for seed, name in enumerate("ab")]
         flags = ["--page-size", PAGE_SIZE, "--enable-lora", "--lora-backend", "torch_native", "--lora-paths", *adapters]
@@ -86,6 +91,7 @@ class TestTwoRanks:
             chat = chats[slot]
             parts = [{"type": "text", "text": words(5, 20)} for _ in range(2)] if dice.random() < 0.3 else None
             chat.fields["messages"].append(said("user", parts or words(5, 45)))
+            wait_until(lambda: has_all_events(fleet), "the last answer's events")
             answer = call(fleet.url + CHAT, chat.fields | {"max_tokens": dice.choice([1, 2, 4, 12]), "temperature": 0})
             cached = cached_tokens(answer)
             if predicted_tokens(answer) != cached:
@@ -118,10 +124,24 @@ class TestTwoRanks:
 
         assert text(fleet.url, "a") == text(fleet.engine.url, f"{MODEL}:a") != text(fleet.url, MODEL)
 
+    def test_an_adapter_is_selected_on_the_other_routes(self, fleet):
+        turns = [said("user", "an adapter on another route, " * 10)]
+        bodies = {
+            "messages": {"messages": turns, "max_tokens": 1},
+            "responses": {"input": turns, "max_output_tokens": 1},
+        }
+        for route, body in bodies.items():
+            call(f"{fleet.url}/v1/{route}", body | {"model": "b", "cache_salt": route})
+            wait_until(lambda: has_all_events(fleet))
+            scored = [{"model": model, "messages": turns, "cache_salt": route} for model in ("b", MODEL)]
+            hits = [call(f"{fleet.admin}/v1/score", each).body["pods"][0]["cached_tokens"] > 0 for each in scored]
+            assert hits == [True, False]
+
     @pytest.mark.parametrize("fields", [{"echo": True}, {"n": 2}, {"prompt_logprobs": 1}], ids=str)
     def test_options_that_read_the_cache(self, fleet, fields):
         body = {"model": MODEL, "prompt": f"{fields} {'and the tide comes in, ' * 10}", "max_tokens": 1}
         call(f"{fleet.url}/v1/completions", body)
+        wait_until(lambda: has_all_events(fleet))
         answer = call(f"{fleet.url}/v1/completions", body | fields)
         assert predicted_tokens(answer) == cached_tokens(answer) > 0
 

@@ -1,14 +1,19 @@
 """Real SGLang on the CPU, from the venv that `make sglang` builds, with tiny models whose weights are random."""
 
+import contextlib
 import json
 import shutil
 from pathlib import Path
 
 import torch
+import zmq
 from safetensors.torch import save_file
 
+from tests.support.calls import call
 from tests.support.chats import smol_folder
-from tests.support.processes import ProcessGroup, free_address, free_port
+from tests.support.processes import ProcessGroup, free_address, free_endpoint
+from warmpod_proto.kv import framing
+from warmpod_proto.runtime.addresses import Endpoint
 
 SGLANG_PYTHON = Path(__file__).parents[2] / ".venv-sglang/bin/python"
 MODEL = "tiny"
@@ -57,7 +62,8 @@ class Sglang(ProcessGroup):
     def __init__(self, folder, *flags, ranks=1):
         self.id = free_address()
         self.url = f"http://{self.id}"
-        events, replay = (f"tcp://127.0.0.1:{free_port(ranks)}" for _ in range(2))
+        events, replay = free_endpoint(ranks), free_endpoint(ranks)
+        self._replay = Endpoint.parse(replay)
         config = {"publisher": "zmq", "endpoint": events, "replay_endpoint": replay, "bind": True}
         host, port = self.id.split(":")
         environment = dict(_ENVIRONMENT)
@@ -79,6 +85,17 @@ class Sglang(ProcessGroup):
 
     def ready(self):
         return self.wait_for(f"{self.url}/ready", seconds=900)
+
+    def has_published_after(self, seqs):
+        """Whether any rank has a batch past its number in `seqs`. SGLang publishes only after it has answered."""
+        for _ in range(2):
+            call(f"{self.url}/server_info")  # Each scheduler answers this, so it has been idle between the two.
+        with contextlib.ExitStack() as stack:
+            sockets = [stack.enter_context(zmq.Context.instance().socket(zmq.DEALER)) for _ in seqs]
+            for rank, (socket, seq) in enumerate(zip(sockets, seqs, strict=True)):
+                socket.connect(str(self._replay.for_rank(rank)))
+                socket.send_multipart(framing.replay_request(0 if seq is None else seq + 1))
+            return any(framing.parse_replay(socket.recv_multipart()) for socket in sockets)
 
 
 def write_model(folder, architecture=LLAMA):
