@@ -12,6 +12,7 @@ from tests.sglang.servers import MAMBA, MODEL, PAGE_SIZE, SLIDING_WINDOW, Sglang
 from tests.support.calls import call, metric_sum
 from tests.support.chats import said
 from tests.support.processes import free_address, wait_until, warmpod
+from warmpod_indexer.engines import sglang
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -124,18 +125,16 @@ class TestTwoRanks:
 
         assert text(fleet.url, "a") == text(fleet.engine.url, f"{MODEL}:a") != text(fleet.url, MODEL)
 
-    def test_an_adapter_is_selected_on_the_other_routes(self, fleet):
+    @pytest.mark.parametrize("route", ["/v1/messages", "/v1/responses"])
+    def test_on_which_other_routes_it_applies_an_adapter(self, fleet, route):
         turns = [said("user", "an adapter on another route, " * 10)]
-        bodies = {
-            "messages": {"messages": turns, "max_tokens": 1},
-            "responses": {"input": turns, "max_output_tokens": 1},
-        }
-        for route, body in bodies.items():
-            call(f"{fleet.url}/v1/{route}", body | {"model": "b", "cache_salt": route})
-            wait_until(lambda: has_all_events(fleet))
-            scored = [{"model": model, "messages": turns, "cache_salt": route} for model in ("b", MODEL)]
-            hits = [call(f"{fleet.admin}/v1/score", each).body["pods"][0]["cached_tokens"] > 0 for each in scored]
-            assert hits == [True, False]
+        body = {"messages": turns, "max_tokens": 1} if "messages" in route else {"input": turns, "max_output_tokens": 1}
+        call(fleet.engine.url + route, body | {"model": f"{MODEL}:b", "cache_salt": route[4:]})
+        wait_until(lambda: has_all_events(fleet))
+        scored = [{"model": model, "messages": turns, "cache_salt": route[4:]} for model in ("b", MODEL)]
+        hits = [call(f"{fleet.admin}/v1/score", each).body["pods"][0]["cached_tokens"] > 0 for each in scored]
+        applies = sglang.Sglang().applies_adapters(route)
+        assert hits == [applies, not applies]
 
     @pytest.mark.parametrize("fields", [{"echo": True}, {"n": 2}, {"prompt_logprobs": 1}], ids=str)
     def test_options_that_read_the_cache(self, fleet, fields):

@@ -118,6 +118,10 @@ class Engine:
         """The `model` that selects an adapter which `/v1/models` lists as `adapter`. None leaves the client's."""
         return None
 
+    def applies_adapters(self, route: str) -> bool:
+        """False if the base model would answer a request for an adapter on `route`."""
+        return True
+
     @classmethod
     def selected_adapter(cls, model: str, fields: Mapping[str, object], catalog: Catalog) -> str | None:
         """The adapter that a request selects in a way of this engine's own, by its name in `/v1/models`."""

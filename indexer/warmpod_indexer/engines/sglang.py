@@ -25,6 +25,8 @@ _METRICS = MetricNames(
     rank_label=b"dp_rank",
 )
 _MOST_COLONS = 4
+# These take an adapter's name, and do not pass it on to the scheduler.
+_ROUTES_WITHOUT_ADAPTERS = ("/v1/responses", "/v1/rerank", "/v1/classify", "/classify")
 _GENERATION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/generate")
 
 
@@ -107,6 +109,9 @@ class Sglang(Engine):
     def adapter_model(self, base: str, adapter: str) -> str:
         """The base model would answer to the bare name."""
         return f"{base}:{adapter}"
+
+    def applies_adapters(self, route: str) -> bool:
+        return route not in _ROUTES_WITHOUT_ADAPTERS
 
     @classmethod
     def selected_adapter(cls, model: str, fields: Mapping[str, object], catalog: Catalog) -> str | None:
