@@ -24,10 +24,11 @@ from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_proto.runtime.tracing import tracing
 from warmpod_router.lifecycle.authenticator import Authenticator
 from warmpod_router.lifecycle.budget import MemoryBudget
-from warmpod_router.lifecycle.intake import BLOCK_SIZE, Intake
+from warmpod_router.lifecycle.intake import Intake
 from warmpod_router.lifecycle.metrics import RouterMetrics
 from warmpod_router.lifecycle.outcomes import Outcomes
 from warmpod_router.lifecycle.pipeline import Pipeline
+from warmpod_router.lifecycle.prompts import BLOCK_SIZE, PromptScorer
 from warmpod_router.lifecycle.watchdog import Watchdog
 from warmpod_router.live.departed import watch_departed
 from warmpod_router.live.driver import Driver
@@ -36,9 +37,11 @@ from warmpod_router.live.membership import Membership
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.live.peers import PeerRouters
+from warmpod_router.live.responses import ResponseDirectory
 from warmpod_router.proxy.app import Proxy
 from warmpod_router.proxy.connections import InferenceServer
 from warmpod_router.proxy.upstream import Upstream
+from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.scheduler import FleetScheduler
 from warmpod_router.settings import RouterSettings
 from warmpod_router.status.board import StatusBoard
@@ -82,7 +85,7 @@ class Router:
         await enter(fleet)
         self._scoring = Scoring(settings, self.scorer, tokenizers, fleet)
         await enter(self._tasks)
-        for part in (self.pipeline.watchdog, self.pipeline.driver, self.pipeline.intake.membership):
+        for part in (self.pipeline.watchdog, self.pipeline.driver, self.pipeline.prompts.membership):
             self._tasks.start(part.run())
         self._tasks.start(watch_departed(fleet, self.pipeline.watchdog.awaited_pods))
         if settings.redis:
@@ -114,14 +117,26 @@ class Router:
         budget = MemoryBudget(settings.max_buffered_bytes, lambda: memory.estimated_bytes)
         metrics.buffered.set_function(lambda: budget.used)
         self.models = ModelDirectory(fleet, self._registry)
+        responses = ResponseDirectory(fleet)
         self._board = StatusBoard(settings.policy, fleet, scorer, scheduler.ledger, outliers, self.models)
         self.pipeline: Pipeline = Pipeline(
             settings=settings,
             authenticator=self._authenticator,
             budget=budget,
-            intake=Intake(fleet, tokenizers, scorer, membership, metrics, self.models, settings),
+            intake=Intake(fleet, tokenizers, self.models, responses, settings),
+            prompts=PromptScorer(fleet, tokenizers, scorer, membership, metrics),
             driver=driver,
-            outcomes=Outcomes(fleet, scorer, driver, outliers, metrics, self._board.record, settings.log_requests),
+            outcomes=Outcomes(
+                fleet,
+                scorer,
+                driver,
+                outliers,
+                metrics,
+                responses,
+                self._tasks,
+                self._board.record,
+                settings.log_requests,
+            ),
             watchdog=Watchdog(),
             tracer=self._tracer,
         )
@@ -164,11 +179,11 @@ class Router:
         await self._stack.enter_async_context(serve_admin(app, self._settings.admin, "--admin", self._settings))
 
     async def _explain(self, request: web.Request) -> web.Response:
-        prompt, pods = await self._scoring.read(await read_body(request))
-        asked = await self.pipeline.intake.describe(prompt.model, prompt)
-        asked.subset = frozenset(pods) if pods else None
+        prompts, pods = await self._scoring.read_prompts(await read_body(request))
+        asked = Submit(leg=0, model=prompts[0][0].model, subset=frozenset(pods) if pods else None)
+        await self.pipeline.prompts.describe(asked, prompts)
         if not (explanation := self.scheduler.explain(asked, time.monotonic())).pods:
-            raise self.models.unavailable(prompt.model)
+            raise self.models.unavailable(asked.model)
         explanation.salts_by_key = self._settings.salt_by_key
         return json_response(explanation)
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from warmpod_indexer.settings import IndexingSettings, RemoteSettings
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_router.protocol.cors import Origin
 from warmpod_router.scheduling.policies import PolicyName
 
 _LISTEN = Address("127.0.0.1", 8080)
@@ -22,6 +23,7 @@ class RouterSettings(RemoteSettings, IndexingSettings):
     ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None
     ext_proc_fallbacks: Annotated[int, "How many next-best pods to name to the gateway, after the chosen one."] = 0
     api_key_file: Annotated[Path | None, "File of API keys, one a line. Inference requests must then show one."] = None
+    cors_origin: Annotated[tuple[Origin, ...], "A web origin whose pages may call the inference port, or `*`."] = ()
     salt_by_key: Annotated[bool, "Derive cache_salt from the caller's API key, so that keys share no cache."] = False
     log_requests: Annotated[bool, "Log a line for every request: its id, pod, hit, status and times."] = False
     max_in_flight: Annotated[int, "Requests in progress at once. One more gets 429.", "positive"] = 10_000

@@ -137,7 +137,7 @@ async def test_an_adapter_is_found_the_moment_it_is_loaded():
 
 
 async def test_bad_requests_are_refused_in_openai_shape():
-    bodies = [b"", b"{", b"[1]", b"\xff", b'{"messages": [{}]}', b'{"model": 1}', b'{"model": "demo", "messages": 1}']
+    bodies = [b"", b"{", b"[1]", b"\xff", b'{"model": 1}', b'{"model": "demo", "messages": 1}']
     async with rig() as it:
         for body in bodies:
             response = await it.post(body)

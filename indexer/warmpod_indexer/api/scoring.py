@@ -59,11 +59,6 @@ class Scoring:
             self._ready_at = 0.0
         return time.monotonic() >= self._ready_at
 
-    async def read(self, body: bytes) -> tuple[Prompt, list[str] | None]:
-        """`read_prompts`, with only the prompt that most pods would see."""
-        prompts, pods = await self.read_prompts(body)
-        return prompts[0][0], pods
-
     async def read_prompts(self, body: bytes) -> tuple[GroupPrompts, list[str] | None]:
         """At least one prompt, and the pod filter, of a `/v1/score` body. What cannot be tokenized is `estimated`."""
         if plain := self._read_plain(body):

@@ -58,6 +58,8 @@ class Engine:
     """The routes on which it describes itself, for `read`."""
     health_paths: ClassVar[tuple[str, ...]] = ("/health", "/v1/models")
     """The first of these that the pod has is its health check. Ollama has no `/health`."""
+    own_routes: ClassVar[tuple[str, ...]] = ()
+    """Inference routes that other engines lack. In a mixed fleet they go to this engine's pods."""
     metrics: ClassVar[MetricNames | None] = None
     load_path: ClassVar[str | None] = None
     """A route for `read_load`, which is asked when the pod has no `/metrics`."""

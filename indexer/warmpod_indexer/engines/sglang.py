@@ -64,6 +64,7 @@ class _ServerInfo(msgspec.Struct):
 class Sglang(Engine):
     name = "sglang"
     owner = "sglang"
+    own_routes = ("/generate", "/v1/tokenize", "/v1/detokenize")
     pages = ("/server_info",)
     # Its /health generates a token. Releases without /ready get a route that at least shows the server to be up.
     health_paths = ("/ready", "/v1/models")

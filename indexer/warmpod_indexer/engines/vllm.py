@@ -83,6 +83,7 @@ class _EventSource(msgspec.Struct):
 @dataclass(frozen=True, kw_only=True)
 class Vllm(Engine):
     name = "vllm"
+    own_routes = ("/version",)
     owner = "vllm"
     pages: ClassVar[tuple[str, ...]] = ("/version", "/kv_event_sources", "/metrics")
     metrics = _METRICS

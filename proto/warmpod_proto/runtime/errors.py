@@ -28,9 +28,14 @@ class ApiError(Exception):
         self.param = param
         self.headers = headers or {}
 
-    def body(self) -> dict[str, Any]:
+    def body(self, path: str = "") -> dict[str, Any]:
+        """On the paths of Anthropic's API it has that API's shape, with OpenAI's further fields."""
         kind = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+        if not path.startswith("/v1/messages"):
+            return {"error": error}
+        kind = "api_error" if self.status >= 500 else "request_too_large" if self.status == 413 else kind
+        return {"type": "error", "error": error | {"type": kind}}
 
 
 def model_not_found(model: str) -> ApiError:

@@ -38,19 +38,19 @@ def stream_response(request: web.BaseRequest, headers: Mapping[str, str], status
     return response
 
 
-def error_response(error: ApiError) -> web.Response:
-    return json_response(error.body(), error.status, error.headers)
+def error_response(error: ApiError, path: str = "") -> web.Response:
+    return json_response(error.body(path), error.status, error.headers)
 
 
 @web.middleware
 async def openai_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Answers an `ApiError`, and aiohttp's own refusals, in OpenAI's error shape."""
+    """Answers an `ApiError`, and aiohttp's own refusals, in the API's error shape."""
     try:
         return await handler(request)
     except ApiError as error:
-        return error_response(error)
+        return error_response(error, request.path)
     except web.HTTPError as error:
-        return error_response(ApiError(error.status, error.text or error.reason))
+        return error_response(ApiError(error.status, error.text or error.reason), request.path)
 
 
 def cannot_listen(address: object, flag: str, error_number: int | None, fallback: str = "") -> UsageError:

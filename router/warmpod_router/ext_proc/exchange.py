@@ -12,6 +12,8 @@ from warmpod_router.ext_proc import replies
 from warmpod_router.ext_proc.endpoints import Endpoints, canonical
 from warmpod_router.lifecycle.context import CLIENT_LEFT, LONGEST_DOCUMENT_BYTES, Leg, RequestContext
 from warmpod_router.lifecycle.verdict import unreachable
+from warmpod_router.protocol.cors import ALLOW_ORIGIN
+from warmpod_router.protocol.routes import BodyKind
 
 Messages = AsyncIterator[pb.ProcessingRequest]
 _SUBSET = ("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
@@ -51,7 +53,7 @@ class GatewayExchange:
         return self._endpoints.pods_within(self._subset)
 
     def refuse(self, context: RequestContext, error: ApiError) -> None:
-        self._unsent = [[replies.refusal(error, context.answer_headers())]]
+        self._unsent = [[replies.refusal(error, context.route.name, context.answer_headers())]]
 
     async def flush(self) -> None:
         unsent, self._unsent = self._unsent, []
@@ -65,7 +67,7 @@ class GatewayExchange:
             self._name_destination(context, leg)
             await self.flush()
             context.memory.resize(context.memory.size - len(context.body))
-            context.body = b""
+            context.body = leg.body = b""
             while not self._last.HasField("response_headers"):
                 await self._receive()
         headers = replies.read_headers(self._last.response_headers)
@@ -80,6 +82,8 @@ class GatewayExchange:
         while self._sees_answer and not self._complete and (leg.events.is_open if leg.events else not self._has_body):
             await self._receive()
             self._take(context, leg)
+            if context.is_replayed and self._has_body:
+                break
 
     async def relay(self, context: RequestContext, leg: Leg) -> None:
         """Leaves the last reply unsent, so that the load is released before the client sees the end."""
@@ -98,7 +102,7 @@ class GatewayExchange:
         """Replies to the request's headers, which had to wait for the choice, and gives its body back."""
         headers, last = context.request_headers(), self._last
         if "content-length" in self.headers:
-            headers["content-length"] = str(len(context.body))
+            headers["content-length"] = str(len(leg.body))
         removed = [
             name
             for name in ("accept-encoding", "content-encoding", *context.caller.hidden_headers)
@@ -107,7 +111,7 @@ class GatewayExchange:
         chosen = map(self._endpoints.of, (leg.pod.id, *leg.assignment.fallbacks))
         self._unsent.append([replies.destination(",".join(filter(None, chosen)), headers, removed)])
         if not last.HasField("request_headers"):
-            parts = replies.body_parts(context.body, is_last=last.HasField("request_body"))
+            parts = replies.body_parts(leg.body, is_last=last.HasField("request_body"))
             self._unsent.append(pb.ProcessingResponse(request_body=part) for part in parts)
         if last.HasField("request_trailers"):
             self._unsent.append([pb.ProcessingResponse(request_trailers=pb.TrailersResponse())])
@@ -116,7 +120,9 @@ class GatewayExchange:
         """Reads the latest part of the answer, and prepares the reply that passes it on."""
         match (message := self._last).WhichOneof("request"):
             case "response_headers":
-                self._unsent.append([replies.response_headers(context.answer_headers())])
+                # Engines allow every origin by default.
+                removed = [ALLOW_ORIGIN] if context.cors_headers and ALLOW_ORIGIN not in context.cors_headers else []
+                self._unsent.append([replies.response_headers(context.answer_headers(), removed)])
                 self._complete = message.response_headers.end_of_stream
             case "response_body":
                 data, self._complete = message.response_body.body, message.response_body.end_of_stream
@@ -127,7 +133,7 @@ class GatewayExchange:
                     if leg.events.feed(data) and leg.events.has_output and leg.first_output_at is None:
                         leg.first_output_at = time.monotonic()
                 elif (
-                    context.has_prompt
+                    context.route.body is BodyKind.PROMPT
                     and len(leg.document) < LONGEST_DOCUMENT_BYTES
                     and context.memory.try_add(len(data))
                 ):

@@ -38,17 +38,25 @@ def body_parts(body: bytes, *, is_last: bool) -> Iterator[pb.PhaseResponse]:
         yield part
 
 
-def response_headers(headers: Mapping[str, str]) -> pb.ProcessingResponse:
+def response_headers(headers: Mapping[str, str], removed: Sequence[str]) -> pb.ProcessingResponse:
     reply = pb.ProcessingResponse()
     _set_headers(reply.response_headers.response.header_mutation, headers)
+    reply.response_headers.response.header_mutation.remove_headers.extend(removed)
     return reply
 
 
-def refusal(error: ApiError, headers: Mapping[str, str]) -> pb.ProcessingResponse:
+def no_content(headers: Mapping[str, str]) -> pb.ProcessingResponse:
+    reply = pb.ProcessingResponse()
+    reply.immediate_response.status.code = 204
+    _set_headers(reply.immediate_response.headers, headers)
+    return reply
+
+
+def refusal(error: ApiError, path: str, headers: Mapping[str, str]) -> pb.ProcessingResponse:
     reply = pb.ProcessingResponse()
     answer = reply.immediate_response
     answer.status.code = error.status
-    answer.body = msgspec.json.encode(error.body())
+    answer.body = msgspec.json.encode(error.body(path))
     answer.details = f"warmpod_{error.code or error.status}"
     _set_headers(answer.headers, {"content-type": "application/json", **error.headers, **headers})
     return reply

@@ -12,12 +12,13 @@ from warmpod_router.ext_proc import replies
 from warmpod_router.ext_proc.endpoints import Endpoints
 from warmpod_router.ext_proc.exchange import GatewayExchange, GatewayLeft, Messages
 from warmpod_router.lifecycle.pipeline import Pipeline
-from warmpod_router.protocol.routes import HEALTH, MODELS, ROUTES, no_such_route
+from warmpod_router.protocol import cors
+from warmpod_router.protocol.routes import find_route
 
 _SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _MESSAGE_OVERHEAD_BYTES = 2**20
 # Engines answer every path that starts with /metrics, so no prefix may hold that.
-_PREFIXED_PATH = re.compile(r"(?!.*/metrics)(?:/\w[\w.-]*){1,8}(/v1/[a-z_/]+)", re.ASCII)
+_PREFIXED_PATH = re.compile(r"(?!.*/metrics)(?:/\w[\w.-]*){1,8}(/v1/[\w/-]+)", re.ASCII)
 
 
 class EndpointPicker(ExternalProcessorServicer):
@@ -39,22 +40,23 @@ class EndpointPicker(ExternalProcessorServicer):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "set request_header_mode to SEND")
         exchange = GatewayExchange(first, messages, context, self._endpoints)
         exchange.fallbacks = self._pipeline.settings.ext_proc_fallbacks
+        headers, origins = exchange.headers, self._pipeline.settings.cors_origin
+        method, path = headers.get(":method", "POST"), _without_prefix(headers.get(":path", "").partition("?")[0])
         try:
-            route = _route(exchange.headers.get(":method", "POST"), exchange.headers.get(":path", "").partition("?")[0])
-            await self._pipeline.serve(route, exchange)
-            await exchange.flush()
+            if cors.is_preflight(method, headers):
+                await context.write(replies.no_content(cors.preflight_headers(origins, headers)))
+            else:
+                await self._pipeline.serve(find_route(method, path), exchange)
+                await exchange.flush()
         except ApiError as error:
-            await context.write(replies.refusal(error, {}))
+            await context.write(replies.refusal(error, path, cors.answer_headers(origins, headers)))
         except GatewayLeft:
             pass
 
 
-def _route(method: str, path: str) -> str:
-    """The gateway forwards the client's own spelling of a path, so only the exact one is let through.
+def _without_prefix(path: str) -> str:
+    """Envoy rewrites a path after its filters, so a route's prefix is still there, as in /team-a/v1/completions.
 
-    But Envoy rewrites a path after its filters, so a route's prefix is still there, as in /team-a/v1/completions.
+    The gateway forwards the client's own spelling of a path, so nothing else in it is decoded or resolved.
     """
-    route = prefixed[1] if (prefixed := _PREFIXED_PATH.fullmatch(path)) else path
-    if route in ROUTES if method == "POST" else method in ("GET", "HEAD") and route in (MODELS, HEALTH):
-        return route
-    raise no_such_route(method, path)
+    return prefixed[1] if (prefixed := _PREFIXED_PATH.fullmatch(path)) else path

@@ -12,12 +12,14 @@ import msgspec
 
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.tokens.tokenizers import GroupPrompts
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.tracing import Span
 from warmpod_router.lifecycle.authenticator import ANONYMOUS, Caller
 from warmpod_router.lifecycle.budget import Reservation
 from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_status
 from warmpod_router.protocol.events import EventStream, document_error_status
+from warmpod_router.protocol.routes import Route
 from warmpod_router.scheduling.messages import Assignment, Submit, Usage
 
 REQUEST_ID_HEADER = "x-request-id"
@@ -44,6 +46,7 @@ class Leg:
     assignment: Assignment
     pod: Pod
     sent_at: float = field(default_factory=time.monotonic)
+    body: bytes = field(default=b"", repr=False)
     status: int | None = None
     """Set once there is an answer that could be passed to the client."""
     events: EventStream | None = None
@@ -78,39 +81,46 @@ class Leg:
 @dataclass(eq=False, slots=True)
 class RequestContext:
     id: str
-    route: str
+    route: Route
     span: Span | None
     memory: Reservation
     arrived_at: float = field(default_factory=time.monotonic)
     caller: Caller = ANONYMOUS
     body: bytes = field(default=b"", repr=False)
-    """The body as it goes to the pod."""
+    """The body as any pod gets it. A leg may change it further."""
     body_hash: int = 0
-    model: str | None = None
-    """The name that the client asked for, which may be one that no pod serves."""
+    request: Submit = field(default_factory=lambda: Submit(leg=0), repr=False)
+    """What the scheduler is asked. The stages fill it in. Its `model` may be one that no pod serves."""
     own_model: str | None = None
-    """The `model` in the client's JSON body, which may name an adapter in another way than `model` does."""
-    sent_model: str | None = None
-    """The `model` in `body`, if the router has changed it."""
-    is_salted: bool = False
+    """The `model` in the client's JSON body, which may name an adapter in another way."""
+    is_batch: bool = False
     has_choices: bool = False
     """Whether it asks for several answers to its prompt."""
-    has_prompt: bool = False
-    stream: bool = False
-    max_tokens: int | None = None
-    is_batch: bool = False
-    prompt: Prompt | None = None
-    """Kept only while the index may have to be told or asked of it."""
+    is_stored: bool = False
+    """Whether its pod may store the response, for later requests to name."""
+    is_background: bool = False
+    keeps_own_id: bool = False
+    prompts: GroupPrompts = field(default_factory=list)
+    """Kept only while the index may have to be told or asked of them."""
+    cors_headers: Mapping[str, str] = field(default_factory=dict)
     legs: list[Leg] = field(default_factory=list)
     status: int = CLIENT_LEFT
     """The status that the client got, or that stands for how the answer ended."""
     refusal: str | None = None
     """The error code, if the router answered in place of a pod."""
 
+    @property
+    def is_replayed(self) -> bool:
+        """Whether its stream comes from a response's store. Each event then goes to the client at once."""
+        return self.is_background or self.route.response_id is not None
+
+    def prompt_for(self, pod: str) -> Prompt | None:
+        return next((prompt for prompt, pods in self.prompts if pods is None or pod in pods), None)
+
     def drop_request(self) -> None:
         """Frees what is not needed once the pod has the request."""
-        self.body, self.prompt = b"", None
-        self.memory.resize(self.legs[-1].request.kept_bytes + len(self.legs[-1].document))
+        self.body, self.prompts = b"", []
+        self.memory.resize(self.request.kept_bytes + len(self.legs[-1].document))
 
     def request_headers(self) -> dict[str, str]:
         """What the pod gets besides the client's own headers."""
@@ -122,11 +132,11 @@ class RequestContext:
         return headers
 
     def answer_headers(self) -> dict[str, str]:
-        if not self.legs:
-            return {REQUEST_ID_HEADER: self.id}
-        assignment = self.legs[-1].assignment
-        predicted = str(assignment.predicted_tokens)
-        return {"x-warmpod-pod": assignment.pod, "x-warmpod-cached-tokens": predicted, REQUEST_ID_HEADER: self.id}
+        headers = {REQUEST_ID_HEADER: self.id, **self.cors_headers}
+        for leg in self.legs[-1:]:
+            headers["x-warmpod-pod"] = leg.pod.id
+            headers["x-warmpod-cached-tokens"] = str(leg.assignment.predicted_tokens)
+        return headers
 
 
 class Exchange(Protocol):
@@ -178,7 +188,7 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
         seconds = now - context.arrived_at
         record = cls(
             request_id=context.id,
-            model=context.model and context.model[:200],
+            model=context.request.model and context.request.model[:200],
             status=context.status,
             error=context.refusal,
             seconds=seconds,

@@ -58,7 +58,7 @@ class RouterMetrics:
         registry.register(self)
 
     def ended(self, context: RequestContext, record: RequestRecord) -> None:
-        labels = context.route, record.status
+        labels = context.route.name, record.status
         if (answered := self._answered.get(labels)) is None:
             answered = self._answered[labels] = self._requests.labels(*labels)
         answered.inc()

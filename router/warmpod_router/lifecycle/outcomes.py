@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import msgspec
 
@@ -13,12 +13,17 @@ from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext, RequestRecord
 from warmpod_router.lifecycle.metrics import PodCounts, RouterMetrics
+from warmpod_router.lifecycle.predictions import PredictionChecker
 from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_silence
+from warmpod_router.live.background import wait_for_response
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.outliers import OutlierDetector
-from warmpod_router.protocol.usage import read_usage
+from warmpod_router.live.responses import ResponseDirectory
+from warmpod_router.protocol.routes import BodyKind
+from warmpod_router.protocol.usage import read_response, read_usage
 from warmpod_router.scheduling.messages import Finished, FirstToken, Usage
 
 log = logging.getLogger(__name__)
@@ -34,11 +39,14 @@ class Outcomes:
     driver: Driver
     outliers: OutlierDetector
     metrics: RouterMetrics
+    responses: ResponseDirectory
+    tasks: BackgroundTasks
     keep: Callable[[RequestRecord, Sequence[Leg]], None]
     log_requests: bool
-    _pods_that_report_hits: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
+        self._predictions = PredictionChecker(self.fleet, self.scorer, self.metrics)
+        self.in_background = 0
         self.fleet.subscribe(self._on_change)
 
     @contextmanager
@@ -54,7 +62,7 @@ class Outcomes:
             self.metrics.retries.inc()
             self._end_leg(context, context.legs[-1])
         context.legs.append(leg)
-        assignment, prompt = leg.assignment, context.prompt
+        assignment, prompt = leg.assignment, context.prompt_for(leg.pod.id)
         if assignment.held_seconds:
             self.metrics.held.observe(assignment.held_seconds)
         if prompt is not None and not prompt.estimated and assignment.state is not PodState.EXACT:
@@ -66,9 +74,13 @@ class Outcomes:
             return
         if leg.first_output_at is not None and leg.request.stream:
             self.driver.send(FirstToken(leg.request.leg))
+        leg.has_begun = True
+        if context.is_stored and (response_id := _response_id(leg)):
+            self.responses.remember(response_id, leg.pod.id, leg.assignment.rank, context.caller.identity)
+        if not context.route.runs_model:
+            return
         doubted = [earlier for earlier in context.legs[:-1] if earlier.verdict in _DOUBTFUL]
         self.outliers.answering(context.body_hash, leg.pod.id, [earlier.pod.id for earlier in doubted])
-        leg.has_begun = True
         for earlier in doubted:
             if earlier.failure and earlier.verdict is Verdict.REFUSAL:
                 self._count_failure(context, earlier, earlier.failure)
@@ -82,7 +94,7 @@ class Outcomes:
         level = logging.INFO if self.log_requests else logging.DEBUG
         if context.span is None and not log.isEnabledFor(level):
             return
-        known = msgspec.to_builtins(record) | {"route": context.route, "attempts": len(context.legs)}
+        known = msgspec.to_builtins(record) | {"route": context.route.name, "attempts": len(context.legs)}
         facts = {
             name: round(fact, 4) if type(fact) is float else fact for name, fact in known.items() if fact is not None
         }
@@ -100,6 +112,8 @@ class Outcomes:
             waited = time.monotonic() - leg.sent_at
             leg.failure = judge_silence(waited, leg.assignment.expected_seconds, leg.request.stream)
         self._end_leg(context, leg)
+        if not context.route.runs_model:
+            return
         if leg.failure is None and context.status == 200:
             self.outliers.completed(leg.pod.id)
         legs = [leg] if leg.has_begun else context.legs
@@ -108,16 +122,30 @@ class Outcomes:
 
     def _end_leg(self, context: RequestContext, leg: Leg) -> None:
         failure = leg.failure
-        # A batch reports a sum over prompts, of which only one was scored.
-        if failure is None and leg.request.prompt is not None and not context.is_batch:
-            usage = read_usage(leg.document) if leg.events is None else leg.events.usage()
-            leg.usage = usage and self._check_prediction(leg, usage, context.has_choices)
-        self.driver.send(Finished(leg.request.leg, leg.usage, served=failure is None or leg.has_begun))
+        is_unfinished = context.is_background and leg.has_begun and not (leg.events and leg.events.concluded())
+        if is_unfinished and (response_id := _response_id(leg)):
+            leg.document = b""
+            self.in_background += 1
+            self.tasks.start(self._follow(context, leg, response_id))
+        elif failure is None and context.route.body is BodyKind.PROMPT:
+            self._finish(context, leg, read_usage(leg.document) if leg.events is None else leg.events.usage())
+        else:
+            self._finish(context, leg, None)
         if counts := self.metrics.pods.get(leg.pod.id):
             counts.requests += 1
         # A refusal counts only once another pod has served the request, and the router's own overload never does.
         if failure is not None and failure.verdict is not Verdict.REFUSAL and failure.reason != "overload":
             self._count_failure(context, leg, failure)
+
+    async def _follow(self, context: RequestContext, leg: Leg, response_id: str) -> None:
+        self._finish(context, leg, await wait_for_response(self.fleet, leg.pod, response_id))
+        self.in_background -= 1
+
+    def _finish(self, context: RequestContext, leg: Leg, usage: Usage | None) -> None:
+        # A batch reports a sum over prompts, of which only one was scored.
+        if usage is not None and leg.request.prompt is not None and not context.is_batch:
+            leg.usage = self._predictions.check(leg, usage, context.has_choices)
+        self.driver.send(Finished(leg.request.leg, leg.usage, served=leg.failure is None or leg.has_begun))
 
     def _count_failure(self, context: RequestContext, leg: Leg, failure: Failure) -> None:
         pod, leg.is_blamed = leg.pod.id, failure.verdict is not Verdict.ABORTED
@@ -128,27 +156,12 @@ class Outcomes:
         if leg.is_blamed and self.fleet.pods.get(pod) is leg.pod:
             self.fleet.report_failure(pod, down=failure.pod_is_down)
 
-    def _check_prediction(self, leg: Leg, usage: Usage, has_choices: bool) -> Usage:
-        pod, assignment, reported = leg.pod.id, leg.assignment, usage.cached_tokens
-        if reported is not None:
-            if leg.pod.healthy:
-                self._pods_that_report_hits.add(pod)
-        elif usage.prompt_tokens is not None and pod in self._pods_that_report_hits:
-            # Many vLLM versions leave the field out when it is 0, which is just when a prediction may be wrong.
-            reported = 0
-        else:
-            return usage
-        if has_choices and reported > assignment.predicted_tokens:
-            return usage._replace(cached_tokens=None)  # A later choice has hit the blocks of the first.
-        self.metrics.compare(pod, assignment.predicted_tokens, reported)
-        if assignment.indexed_tokens is not None:
-            self.scorer.note_outcome(pod, assignment.rank, assignment.indexed_tokens, reported)
-        return usage._replace(cached_tokens=reported)
-
     def _on_change(self, pod: Pod, change: Change) -> None:
         if change is Change.ADDED:
             self.metrics.pods[pod.id] = PodCounts()
         elif change is Change.REMOVED:
             del self.metrics.pods[pod.id]
-        if change in (Change.REMOVED, Change.SUSPECT):
-            self._pods_that_report_hits.discard(pod.id)
+
+
+def _response_id(leg: Leg) -> str | None:
+    return leg.events.response_id if leg.events else read_response(leg.document).id

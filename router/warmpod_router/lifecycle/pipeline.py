@@ -12,12 +12,16 @@ from warmpod_proto.runtime.tracing import Tracer
 from warmpod_router.lifecycle.authenticator import Authenticator
 from warmpod_router.lifecycle.budget import MemoryBudget, Reservation
 from warmpod_router.lifecycle.context import REQUEST_ID_HEADER, Exchange, Leg, RequestContext, request_id
-from warmpod_router.lifecycle.intake import Intake, next_stage
+from warmpod_router.lifecycle.intake import Intake
+from warmpod_router.lifecycle.leg_body import write_body
 from warmpod_router.lifecycle.outcomes import Outcomes
+from warmpod_router.lifecycle.prompts import PromptScorer, next_stage
 from warmpod_router.lifecycle.verdict import Verdict, stalled_client
 from warmpod_router.lifecycle.watchdog import Stalled, Watchdog
 from warmpod_router.live.driver import Driver
+from warmpod_router.protocol import cors
 from warmpod_router.protocol.errors import out_of_cpu, try_later
+from warmpod_router.protocol.routes import Route
 from warmpod_router.scheduling.messages import Rejection, Submit
 from warmpod_router.settings import RouterSettings
 
@@ -33,6 +37,7 @@ class Pipeline:
     authenticator: Authenticator
     budget: MemoryBudget
     intake: Intake
+    prompts: PromptScorer
     driver: Driver
     outcomes: Outcomes
     watchdog: Watchdog
@@ -42,7 +47,7 @@ class Pipeline:
     _leg_ids: "itertools.count[int]" = field(default_factory=itertools.count)
     _starts: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_AT_ONCE))
 
-    async def serve(self, route: str, exchange: Exchange) -> None:
+    async def serve(self, route: Route, exchange: Exchange) -> None:
         """Takes one request from its headers to its last byte."""
         context, intake = self._begin(route, exchange), self.intake
         try:
@@ -53,9 +58,9 @@ class Pipeline:
                 await self._wait_for_cpu()
                 with self.outcomes.deciding(context):
                     async with intake.room_to_parse(context):
-                        await intake.tokenize(context, await intake.parse(context))
-                    request = await intake.score(context, exchange)
-                await self._schedule(context, request, exchange)
+                        await self.prompts.tokenize(context, await intake.parse(context))
+                    await self.prompts.score(context)
+                await self._schedule(context, context.request, exchange)
             leg = await self._send(context, exchange)
             await exchange.relay(context, leg)
         except (ApiError, Stalled) as error:
@@ -74,14 +79,17 @@ class Pipeline:
     def can_retry(self, context: RequestContext) -> bool:
         return len(context.legs) < _MOST_LEGS and bool(self.driver.scheduler.eligible(_retry_of(context.legs[-1])))
 
-    def _begin(self, route: str, exchange: Exchange) -> RequestContext:
+    def _begin(self, route: Route, exchange: Exchange) -> RequestContext:
         header = exchange.headers.get
-        span = self.tracer.start(f"POST {route}", header("traceparent"), header("tracestate")) if self.tracer else None
+        trace = header("traceparent"), header("tracestate")
+        span = self.tracer.start(f"{route.method} {route.name}", *trace) if self.tracer else None
         self.in_flight += 1
-        return RequestContext(request_id(header(REQUEST_ID_HEADER)), route, span, Reservation(self.budget))
+        context = RequestContext(request_id(header(REQUEST_ID_HEADER)), route, span, Reservation(self.budget))
+        context.cors_headers = cors.answer_headers(self.settings.cors_origin, exchange.headers)
+        return context
 
     def _admit(self, exchange: Exchange) -> None:
-        if self.in_flight > (limit := self.settings.max_in_flight):
+        if self.in_flight + self.outcomes.in_background > (limit := self.settings.max_in_flight):
             message = f"The router is at its limit of {limit} requests in progress (--max-in-flight)."
             raise try_later(429, "too_many_requests", message)
         exchange.accept()
@@ -95,9 +103,12 @@ class Pipeline:
 
     async def _schedule(self, context: RequestContext, request: Submit, exchange: Exchange) -> None:
         """Adds a leg, which ends the one before it, or raises `ApiError`."""
-        request.leg, request.subset = next(self._leg_ids), exchange.reachable()
-        request.avoided |= self.outcomes.outliers.pods_that_failed(context.body_hash)
-        match await self.driver.schedule(request, None if request.stream else context.prompt):
+        subset, reachable = context.request.subset, exchange.reachable()
+        if reachable is not None:
+            subset = reachable if subset is None else subset & reachable
+        avoided = request.avoided | self.outcomes.outliers.pods_that_failed(context.body_hash)
+        request = replace(request, leg=next(self._leg_ids), subset=subset, avoided=avoided)
+        match await self.driver.schedule(request, context.prompt_for):
             case Rejection(retry_after=None):
                 raise self.intake.models.ineligible(request)
             case Rejection(retry_after=int(seconds)):
@@ -110,8 +121,9 @@ class Pipeline:
         """Returns the leg whose answer the client gets. Until then the client has seen nothing, so legs may fail."""
         await next_stage()
         while True:
-            await self.intake.name_adapter(context, leg := context.legs[-1])
+            await write_body(context, leg := context.legs[-1], self.intake.fleet)
             await exchange.send(context, leg)
+            leg.body = b""
             leg.judge()
             if not self._is_worth_a_retry(context, leg):
                 break

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Callable
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
@@ -24,6 +25,8 @@ from warmpod_router.scheduling.messages import (
 from warmpod_router.scheduling.scheduler import FleetScheduler
 
 Scheduled = tuple[Assignment, Pod] | Rejection
+PromptFor = Callable[[str], Prompt | None]
+"""A leg's prompt as a pod sees it, while it is kept."""
 
 
 class Driver:
@@ -31,15 +34,15 @@ class Driver:
         self.scheduler = scheduler
         self._fleet, self._scorer, self._tasks = fleet, scorer, tasks
         self._waiting: dict[int, asyncio.Future[Scheduled]] = {}
-        self._prompts: dict[int, Prompt | None] = {}
+        self._prompts: dict[int, PromptFor] = {}
         self._timer: asyncio.Handle | None = None
         self._timer_at = math.inf
         self._due = asyncio.Event()
 
-    async def schedule(self, request: Submit, prompt: Prompt | None) -> Scheduled:
+    async def schedule(self, request: Submit, prompt_for: PromptFor) -> Scheduled:
         """Waits while the leg is held. An assigned leg must be ended with `Finished`."""
         decided: asyncio.Future[Scheduled] = asyncio.get_running_loop().create_future()
-        self._waiting[request.leg], self._prompts[request.leg] = decided, prompt
+        self._waiting[request.leg], self._prompts[request.leg] = decided, prompt_for
         try:
             self.send(request)
             return await decided
@@ -75,6 +78,6 @@ class Driver:
 
     async def _rescore(self, request: Rescore) -> None:
         await asyncio.sleep(request.after_seconds)
-        if prompt := self._prompts.get(request.leg):
+        if (prompt_for := self._prompts.get(request.leg)) and (prompt := prompt_for(request.pod)):
             with contextlib.suppress(ScorerUnavailable):
                 self.send(Rescored(request.leg, await self._scorer.score(prompt, [request.pod])))

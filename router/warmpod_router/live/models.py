@@ -23,6 +23,7 @@ class ModelDirectory:
         self._fleet = fleet
         self._departed: OrderedDict[str, tuple[float, bool]] = OrderedDict()
         """When a pod with each name last left, and whether the name is a base model's."""
+        self._base_models: set[str] | None = None
         fleet.subscribe(self._on_change)
         registry.register(self)
 
@@ -31,6 +32,14 @@ class ModelDirectory:
         names = [name for name, served in self._fleet.catalog().items() if name in served.names]
         names += [name for name, (_, is_base) in self._departed.items() if is_base and self._left_lately(name)]
         return {name: len(self._fleet.serving(name)) for name in names}
+
+    def only_model(self) -> str | None:
+        """The base model, if the fleet serves just one. A request may then leave it out."""
+        if self._base_models is None:
+            listings = [pod.models for pod in self._fleet.pods.values() if pod.models]
+            # Aliases state their `root`. Ollama lists unrelated models, with none.
+            self._base_models = {name for each in listings for name in (each.names[:1] if each.root else each.names)}
+        return next(iter(self._base_models)) if len(self._base_models) == 1 else None
 
     def unavailable(self, model: str | None) -> ApiError:
         """The error for a model that no pod can serve now."""
@@ -56,6 +65,8 @@ class ModelDirectory:
         return name in self._departed and time.monotonic() - self._departed[name][0] < _REMEMBERED_SECONDS
 
     def _on_change(self, pod: Pod, change: Change) -> None:
+        if change in (Change.MODELS, Change.REMOVED):
+            self._base_models = None
         if change is Change.REMOVED and pod.models:
             for name in (*pod.models.adapters, *pod.models.names):
                 self._departed[name] = time.monotonic(), name in pod.models.names

@@ -1,10 +1,12 @@
 """The only edits that the router makes to a request body, and the little that it reads from a form."""
 
+import asyncio
 import base64
 import contextlib
 import hmac
 import re
 from collections.abc import Callable
+from typing import TypeVar
 
 import msgspec
 
@@ -16,6 +18,10 @@ _decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _decode_salt: Callable[[bytes | msgspec.Raw], str | None] = msgspec.json.Decoder(str | None).decode
 _find_form_model = re.compile(rb'; name="?model"?\r\n').search
 _LONGEST_FORM_PART = 2048
+_INLINE_BYTES = 2**20
+
+_Change = TypeVar("_Change")
+_Result = TypeVar("_Result")
 
 
 def tenant_salt(key: str, own_salt: str | None) -> str:
@@ -38,8 +44,12 @@ def edited(body: bytes, salt_key: str | None) -> tuple[bytes, str | None]:
     return _changed(body, fields, changes), salt
 
 
-def with_model(body: bytes, model: str) -> bytes:
-    return _changed(body, leniently(_decode_fields, body), {"model": model})
+def with_fields(body: bytes, changes: dict[str, object]) -> bytes:
+    return _changed(body, leniently(_decode_fields, body), changes)
+
+
+async def off_loop_if_large(edit: Callable[[bytes, _Change], _Result], body: bytes, change: _Change) -> _Result:
+    return edit(body, change) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(edit, body, change)
 
 
 def _changed(body: bytes, fields: dict[str, msgspec.Raw], changes: dict[str, object]) -> bytes:

@@ -33,7 +33,7 @@ def try_later(status: int, code: str, message: str, seconds: int = 1) -> ApiErro
 
 
 def error_event(route: str, error: ApiError) -> bytes:
-    if route in ("/v1/responses", "/v1/messages"):
-        body = {"type": "error", "code": error.code, "message": error.message} | error.body()
+    if route.startswith(("/v1/responses", "/v1/messages")):
+        body = {"type": "error", "code": error.code, "message": error.message} | error.body(route)
         return b"event: error\ndata: %b\n\n" % msgspec.json.encode(body)
     return b"data: %b\n\n" % msgspec.json.encode(error.body())

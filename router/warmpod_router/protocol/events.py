@@ -29,11 +29,12 @@ _ERROR_STATUSES = {
 
 
 class EventStream:
-    __slots__ = ("_last", "_last_usage", "_opening_usage", "error_status", "has_output", "unfinished")
+    __slots__ = ("_last", "_last_usage", "_opening_usage", "error_status", "has_output", "response_id", "unfinished")
 
     def __init__(self) -> None:
         self.unfinished = b""
         self.has_output = False
+        self.response_id: str | None = None
         self.error_status: int | None = None
         """The status that an error event stands for. Engines send 200 before they know how a request will go."""
         self._last = self._last_usage = b""
@@ -47,7 +48,7 @@ class EventStream:
                 return data
         if not self.has_output or b'"error"' in data:
             self._inspect(data)
-        if b'"usage"' in data or b'"cache_n"' in data:
+        if b'_tokens"' in data or b'"cache_n"' in data:
             self._last_usage = data
         self._last = data
         return data
@@ -63,10 +64,12 @@ class EventStream:
         return event.startswith(_LAST_EVENTS)
 
     def usage(self) -> Usage | None:
-        lines = [line for line in _data_lines(self._last_usage) if b'"usage"' in line or b'"cache_n"' in line]
+        lines = [line for line in _data_lines(self._last_usage) if b'_tokens"' in line or b'"cache_n"' in line]
         last, first = next(filter(None, map(read_usage, reversed(lines))), None), self._opening_usage
         if last and first and last.cached_tokens is None:
-            return last._replace(prompt_tokens=first.prompt_tokens, cached_tokens=first.cached_tokens)
+            return last._replace(
+                prompt_tokens=first.prompt_tokens or last.prompt_tokens, cached_tokens=first.cached_tokens
+            )
         return last
 
     def _cut(self, data: bytes) -> bytes:
@@ -83,8 +86,11 @@ class EventStream:
             if self.has_output and b'"error"' not in line:
                 continue
             event = _decode(line)
-            if isinstance(event, dict) and event.get("type") == "message_start":
-                self._opening_usage = read_usage(line)
+            match event:
+                case {"type": "message_start"}:
+                    self._opening_usage = read_usage(line)
+                case {"response": {"id": str(response_id)}}:
+                    self.response_id = response_id
             self.error_status = self.error_status or error_status(event)
             self.has_output = self.has_output or (not self.error_status and _is_output(event))
 

@@ -1,51 +1,64 @@
-"""The engine routes that clients may reach. All else is refused, so no spelling reaches an admin route."""
+"""The engine routes that clients may reach. All else is refused, so no spelling reaches a control route."""
 
+import re
 from enum import Enum, auto
+from typing import NamedTuple
 
 from warmpod_proto.runtime.errors import ApiError
 
 
-class Route(Enum):
+class BodyKind(Enum):
     PROMPT = auto()
-    """A JSON body whose prompt is scored."""
+    """JSON whose prompt is scored."""
     JSON = auto()
-    """A JSON body that is routed by load."""
+    """JSON that is routed by load."""
     FORM = auto()
     """A multipart form that is routed by load."""
+    NONE = auto()
 
 
-MODELS = "/v1/models"
-HEALTH = "/health"
-"""Load generators and balancers ask an engine's port for it."""
-# vLLM also serves /score as /v1/score, which is left out: here that name means the cache score of the admin port.
-ROUTES = {
-    "/v1/chat/completions": Route.PROMPT,
-    "/v1/completions": Route.PROMPT,
-    "/v1/responses": Route.PROMPT,
-    "/v1/messages": Route.PROMPT,
-    "/v1/chat/completions/batch": Route.JSON,
-    "/v1/messages/count_tokens": Route.JSON,
-    "/v1/embeddings": Route.JSON,
-    "/v2/embed": Route.JSON,
-    "/v1/rerank": Route.JSON,
-    "/v2/rerank": Route.JSON,
-    "/rerank": Route.JSON,
-    "/score": Route.JSON,
-    "/classify": Route.JSON,
-    "/v1/classify": Route.JSON,
-    "/pooling": Route.JSON,
-    "/generative_scoring": Route.JSON,
-    "/v1/moderations": Route.JSON,
-    "/v1/audio/speech": Route.JSON,
-    "/v1/images/generations": Route.JSON,
-    "/v1/audio/transcriptions": Route.FORM,
-    "/v1/audio/translations": Route.FORM,
-    "/v1/images/edits": Route.FORM,
+class Route(NamedTuple):
+    name: str
+    """Its path, with `{id}` for a stored response's. It is a metric label."""
+    path: str
+    method: str
+    body: BodyKind
+    runs_model: bool = True
+    """If not, it is next to no load, and its success does not show that the pod works."""
+    response_id: str | None = None
+
+
+MODELS, HEALTH, RESPONSES = "/v1/models", "/health", "/v1/responses"
+_WITH_PROMPT = ("/v1/chat/completions", "/v1/completions", RESPONSES, "/v1/messages", "/generate")
+_BY_LOAD = (
+    *("/v1/chat/completions/batch", "/generative_scoring", "/v1/moderations", "/v1/audio/speech"),
+    *("/v1/embeddings", "/v2/embed", "/pooling", "/classify", "/v1/classify", "/v1/images/generations"),
+    *("/rerank", "/v1/rerank", "/v2/rerank", "/score", "/v1/score"),
+)
+_FORMS = ("/v1/audio/transcriptions", "/v1/audio/translations", "/v1/images/edits")
+_TOKENIZING = ("/tokenize", "/detokenize", "/v1/tokenize", "/v1/detokenize", "/v1/messages/count_tokens")
+_ROUTES = {
+    path: Route(path, path, method, body, runs_model)
+    for paths, method, body, runs_model in (
+        (_WITH_PROMPT, "POST", BodyKind.PROMPT, True),
+        (_BY_LOAD, "POST", BodyKind.JSON, True),
+        (_FORMS, "POST", BodyKind.FORM, True),
+        (_TOKENIZING, "POST", BodyKind.JSON, False),
+        ((MODELS, HEALTH, "/version"), "GET", BodyKind.NONE, False),
+    )
+    for path in paths
 }
+_match_stored = re.compile(r"/v1/responses/([\w-]{1,128})(/cancel)?", re.ASCII).fullmatch
 
 
-def no_such_route(method: str, path: str) -> ApiError:
-    if path in ROUTES or path in (MODELS, HEALTH):
-        allowed = "POST" if path in ROUTES else "GET"
-        return ApiError(405, f"{path} takes {allowed}, not {method[:20]}.", headers={"Allow": allowed})
-    return ApiError(404, f"{path[:200]!r} is not an inference route.", code="unknown_route")
+def find_route(method: str, path: str) -> Route:
+    """Raises 404 or 405."""
+    route = _ROUTES.get(path)
+    if route is None and (stored := _match_stored(path)):
+        name, wanted = (f"{RESPONSES}/{{id}}/cancel", "POST") if stored[2] else (f"{RESPONSES}/{{id}}", "GET")
+        route = Route(name, path, wanted, BodyKind.NONE, runs_model=False, response_id=stored[1])
+    if route is None:
+        raise ApiError(404, f"{path[:200]!r} is not an inference route.", code="unknown_route")
+    if route.method != ("GET" if method == "HEAD" else method):
+        raise ApiError(405, f"{path} takes {route.method}, not {method[:20]}.", headers={"Allow": route.method})
+    return route

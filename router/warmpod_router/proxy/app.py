@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from typing import cast
-from urllib.parse import unquote
 
 from aiohttp import web
 
@@ -10,8 +9,9 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import error_response, json_response
 from warmpod_router.lifecycle.pipeline import Pipeline
+from warmpod_router.protocol import cors
 from warmpod_router.protocol.models import describe_model, list_models
-from warmpod_router.protocol.routes import HEALTH, MODELS, ROUTES, no_such_route
+from warmpod_router.protocol.routes import HEALTH, MODELS, find_route
 from warmpod_router.proxy.connections import ClientConnection
 from warmpod_router.proxy.exchange import ProxyExchange
 from warmpod_router.proxy.upstream import Upstream
@@ -27,29 +27,39 @@ class Proxy:
         connection = cast(ClientConnection, request.protocol)
         connection.begin(request)
         try:
-            if request.method == "POST" and request.path in ROUTES:
-                return await self._infer(request, connection)
-            return self._answer_here(request)
+            if (answer := self._answer_here(request)) is None:
+                return await self._forward(request, connection)
         except ApiError as error:
-            return error_response(error)
+            answer = error_response(error, request.path)
         finally:
             connection.is_serving = False
+        answer.headers.update(cors.answer_headers(self.pipeline.settings.cors_origin, request.headers))
+        return answer
 
-    async def _infer(self, request: web.BaseRequest, connection: ClientConnection) -> web.StreamResponse:
+    async def _forward(self, request: web.BaseRequest, connection: ClientConnection) -> web.StreamResponse:
+        try:
+            route = find_route(request.method, request.path)
+        except ApiError:
+            self.pipeline.authenticator.authenticate(request.headers)  # A stranger learns nothing of the routes.
+            raise
         exchange = ProxyExchange(request, connection.server, self.pipeline, self.upstream)
         try:
-            await self.pipeline.serve(request.path, exchange)
+            await self.pipeline.serve(route, exchange)
         finally:
             exchange.release()
         return exchange.answer
 
-    def _answer_here(self, request: web.BaseRequest) -> web.Response:
-        path, reads = request.raw_path.partition("?")[0], request.method in ("GET", "HEAD")
-        if reads and path == HEALTH:
+    def _answer_here(self, request: web.BaseRequest) -> web.Response | None:
+        path = request.path
+        if cors.is_preflight(request.method, request.headers):
+            allowed = cors.preflight_headers(self.pipeline.settings.cors_origin, request.headers)
+            return web.Response(status=204, headers=allowed)
+        if request.method not in ("GET", "HEAD"):
+            return None
+        if path == HEALTH:
             return web.Response(status=200 if self.fleet.serving(None) and not self.pipeline.draining else 503)
+        if path != MODELS and not path.startswith(f"{MODELS}/"):
+            return None
         self.pipeline.authenticator.authenticate(request.headers)
-        if reads and path == MODELS:
-            return json_response(list_models(self.fleet))
-        if reads and path.startswith(f"{MODELS}/"):
-            return json_response(describe_model(self.fleet, unquote(path.removeprefix(f"{MODELS}/"))))
-        raise no_such_route(request.method, path)
+        name = path.removeprefix(MODELS)[1:]
+        return json_response(describe_model(self.fleet, name) if path != MODELS else list_models(self.fleet))

@@ -15,6 +15,7 @@ from warmpod_router.lifecycle.context import CLIENT_LEFT, LONGEST_DOCUMENT_BYTES
 from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.lifecycle.verdict import Failure, judge_error
 from warmpod_router.lifecycle.watchdog import Stalled, Watch
+from warmpod_router.protocol.cors import ALLOW_ORIGIN
 from warmpod_router.protocol.errors import error_event, out_of_descriptors
 from warmpod_router.protocol.events import is_keep_alive
 from warmpod_router.proxy import headers
@@ -56,7 +57,7 @@ class ProxyExchange:
         return None
 
     def refuse(self, context: RequestContext, error: ApiError) -> None:
-        self.answer = error_response(error)
+        self.answer = error_response(error, context.route.name)
         self.answer.headers.update(context.answer_headers())
         if self._pipeline.draining or error.code == "out_of_descriptors":
             self.answer.force_close()
@@ -70,13 +71,14 @@ class ProxyExchange:
         self.release()
         settings, watchdog = self._pipeline.settings, self._pipeline.watchdog
         # The pod gets the listed spelling of the route, never the client's.
-        url, query = leg.pod.spec.url + context.route, self._request.rel_url.raw_query_string
+        query = self._request.rel_url.raw_query_string
+        url = leg.pod.spec.url + context.route.path + (f"?{query}" if query else "")
         sent = headers.for_pod(self._request.headers, context.caller.hidden_headers, context.request_headers())
         lag = watchdog.lag_seconds()
         try:
             with watchdog.watch(settings.first_byte_timeout if leg.request.stream else math.inf, leg.pod) as watch:
                 watch.can_move = lambda: self._pipeline.can_retry(context)
-                self._response = await self._upstream.post(f"{url}?{query}" if query else url, sent, context.body)
+                self._response = await self._upstream.send(context.route.method, url, sent, leg.body)
                 await self._read_opening(self._response, context, leg, watch)
         except _POD_FAULTS as error:
             lagged = watchdog.lag_seconds() - lag > settings.connect_timeout / 2
@@ -96,10 +98,11 @@ class ProxyExchange:
             chunks.append(data if events is None else events.feed(data))
             size += len(data)
             has_room = context.memory.try_add(len(data)) and size <= LONGEST_DOCUMENT_BYTES
-            if not (has_room and (is_document if events is None else events.is_open)):
+            waits = is_document if events is None else events.is_open and not (context.is_replayed and chunks[-1])
+            if not (has_room and waits):
                 break
         else:
-            if events is not None and events.is_open:
+            if events is not None and events.is_open and not context.is_replayed:
                 raise aiohttp.ClientPayloadError("the stream ended before its first output")
         self._opening = b"".join(chunks)
         if events is None and response.content.at_eof():
@@ -111,6 +114,8 @@ class ProxyExchange:
         response = self._response
         assert response is not None
         sent = headers.for_client(response.headers, context.answer_headers())
+        if context.cors_headers and ALLOW_ORIGIN not in context.cors_headers:
+            sent.popall(ALLOW_ORIGIN, None)  # Engines allow every origin by default.
         if is_whole := leg.events is None and leg.first_output_at is None:
             self.answer = web.Response(status=response.status, headers=sent, body=leg.document)
         else:
@@ -177,7 +182,7 @@ class ProxyExchange:
             ending = events.unfinished
         else:
             leg.failure, context.status = failure, failure.error.status
-            ending = error_event(context.route, failure.error)
+            ending = error_event(context.route.name, failure.error)
         if client is not None and events is None:
             client.abort()
         elif client is not None and not client.is_closing():

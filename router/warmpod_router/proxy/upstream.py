@@ -31,11 +31,17 @@ class Upstream:
     async def close(self) -> None:
         await self._session.close()
 
-    async def post(self, url: str, headers: CIMultiDict[str], body: bytes) -> aiohttp.ClientResponse:
+    async def send(self, method: str, url: str, headers: CIMultiDict[str], body: bytes) -> aiohttp.ClientResponse:
         # A large body is written in slices. The content type applies only if the client gave none.
         large = len(body) > aiohttp.payload.TOO_LARGE_BYTES_BODY
         data = aiohttp.get_payload(io.BytesIO(body) if large else body, content_type="application/json")
-        return await self._session.post(URL(url, encoded=True), headers=headers, data=data, allow_redirects=False)
+        return await self._session.request(
+            method,
+            URL(url, encoded=True),
+            headers=headers,
+            data=data if method == "POST" else None,
+            allow_redirects=False,
+        )
 
 
 def _socket(address: tuple[Any, ...]) -> socket.socket:

@@ -7,6 +7,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.state.memory import PrefixMemory
@@ -67,6 +69,10 @@ class PrefixMatch:
         self, request: Submit, pods: Mapping[str, Mapping[int, Target]], memory: PrefixMemory, dice: random.Random
     ) -> None:
         self.request, prompt = request, request.prompt
+        self._variants = [
+            (PrefixMatch(replace(request, prompt=variant, variants=()), pods, memory, dice), group)
+            for variant, group in request.variants
+        ]
         # A large body that could not be read is mostly media, which takes few tokens for its bytes.
         self.tokens = prompt.tokens if prompt else min(request.size_hint, STEP_TOKENS)
         self.has_tokens = prompt is not None and not prompt.estimated
@@ -103,7 +109,18 @@ class PrefixMatch:
     def best_hit(self, eligible: Collection[str]) -> int:
         return next((score.cached_tokens for score in self.request.scores or () if score.pod in eligible), 0)
 
+    def seen_by(self, pod: str) -> "PrefixMatch":
+        """The match of the tokens that this pod makes of the prompt."""
+        return next((match for match, group in self._variants if pod in group), self)
+
     def candidates(self, targets: Sequence[Target], now: float) -> list[Candidate]:
+        if not self._variants:
+            return self._candidates(targets, now)
+        matches = [self, *(match for match, _ in self._variants)]
+        groups = [(match, [target for target in targets if self.seen_by(target.pod) is match]) for match in matches]
+        return [candidate for match, group in groups for candidate in match._candidates(group, now)]
+
+    def _candidates(self, targets: Sequence[Target], now: float) -> list[Candidate]:
         memory, prompt, tokens, size = self._memory, self.request.prompt, self.tokens, self.block_size
         memory.expire(now)
         keys = self.keys if prompt and prompt.reads_cache else self.keys[:0]

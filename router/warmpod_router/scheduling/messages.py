@@ -55,10 +55,13 @@ class Submit(Struct, tag=True, kw_only=True):
     """Asks for a pod for one leg. The answer is an `Assignment` or a `Rejection`, at once or after a hold."""
 
     leg: int
+    route: str = ""
     model: str | None = None
     adapter: str | None = None
     prompt: KeyedPrompt | None = None
     """None for a request that cannot be scored. It goes by load."""
+    variants: tuple[tuple[KeyedPrompt, frozenset[str]], ...] = ()
+    """The prompt as other pods see it, which tokenize otherwise."""
     size_hint: int = 0
     """A guess at the number of prompt tokens, for a request without a prompt."""
     scores: Sequence[PodScore] | None = None
@@ -72,7 +75,7 @@ class Submit(Struct, tag=True, kw_only=True):
     must_isolate: bool = False
     """Whether the router itself has set the salt, and so needs an engine that is known to honour it."""
     subset: frozenset[str] | None = None
-    """The only pods that may take the leg, if a gateway names any."""
+    """The only pods that may take the leg: those that a gateway names, or the one that stores its response."""
     excluded: frozenset[str] = frozenset()
     avoided: frozenset[str] = frozenset()
     """Pods to use only if no other is eligible."""
@@ -84,8 +87,10 @@ class Submit(Struct, tag=True, kw_only=True):
     @property
     def kept_bytes(self) -> int:
         """About the memory that the leg takes until it ends: four copies of its keys, its ids and its scores."""
-        prompt = self.prompt
-        return (4 * len(prompt.keys) + len(prompt.token_ids) if prompt else 0) + 200 * len(self.scores or ())
+        prompts = [self.prompt, *[variant for variant, _ in self.variants]]
+        return sum([4 * len(each.keys) + len(each.token_ids) for each in prompts if each]) + 200 * len(
+            self.scores or ()
+        )
 
 
 class FirstToken(Struct, tag=True):

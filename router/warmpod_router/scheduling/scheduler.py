@@ -149,6 +149,7 @@ class FleetScheduler:
         self, match: PrefixMatch, ranked: Sequence[Candidate], eligible: Collection[str], held: float, now: float
     ) -> list[Decision]:
         best, request = ranked[0], match.request
+        match = match.seen_by(best.target.pod)
         target, score = best.target, best.score
         entry = self.ledger.open(match, best, max(match.best_hit(eligible), *[each.predicted for each in ranked]), now)
         from_index = match.has_tokens and score and score.cached_tokens == best.cached and not held

@@ -4,12 +4,8 @@ import uuid
 from collections.abc import AsyncGenerator
 from typing import Any
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
-
 from warmpod_indexer.tokens.request import Api
 from warmpod_proto.runtime.errors import ApiError
-from warmpod_proto.runtime.http import json_response
 from warmpod_worker.api.streaming import named_event
 from warmpod_worker.generation import Generation
 from warmpod_worker.settings import WorkerSettings
@@ -38,7 +34,7 @@ class MessagesAnswer:
                 if events:
                     yield b"".join(events)
         except ApiError as error:
-            yield named_event("error", error=_error(error))
+            yield named_event("error", error=error.body(Api.MESSAGES.value)["error"])
             return
         yield (
             named_event("content_block_stop", index=0)
@@ -76,17 +72,3 @@ class MessagesAnswer:
         written = max(whole_blocks - read, 0) if self._settings.prefix_caching else 0
         usage["input_tokens"] -= read + written
         return usage | {"cache_read_input_tokens": read, "cache_creation_input_tokens": written}
-
-
-@web.middleware
-async def anthropic_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except ApiError as error:
-        if not request.path.startswith(Api.MESSAGES.value):
-            raise
-        return json_response({"type": "error", "error": _error(error)}, error.status, error.headers)
-
-
-def _error(error: ApiError) -> dict[str, str]:
-    return {"type": "api_error" if error.status >= 500 else error.body()["error"]["type"], "message": error.message}

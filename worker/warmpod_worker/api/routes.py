@@ -18,7 +18,7 @@ from warmpod_proto.runtime.http import json_response, openai_errors
 from warmpod_proto.runtime.security import BearerTokens
 from warmpod_worker.api.adapter_routes import AdapterRoutes
 from warmpod_worker.api.completions import CompletionAnswer
-from warmpod_worker.api.messages import MessagesAnswer, anthropic_errors
+from warmpod_worker.api.messages import MessagesAnswer
 from warmpod_worker.api.options import StreamOptions, read_options
 from warmpod_worker.api.prompts import Prompts
 from warmpod_worker.api.response_routes import ResponseRoutes
@@ -43,9 +43,7 @@ class Routes:
         self._started = int(time.time())
 
     def app(self) -> web.Application:
-        app = web.Application(
-            middlewares=[openai_errors, anthropic_errors, self._authenticate], client_max_size=_LARGEST_BODY
-        )
+        app = web.Application(middlewares=[openai_errors, self._authenticate], client_max_size=_LARGEST_BODY)
         adapters = AdapterRoutes(self._settings, self._worker)
         self._responses.add_to(app)
         for api in Api:

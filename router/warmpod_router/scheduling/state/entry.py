@@ -125,8 +125,9 @@ class LedgerEntry:
             self._memory.fade(self._unannounced, self.target, now)
             self._unannounced = None
             # The means wait for the prefill, since a prompt that the engine refuses may be of any length.
-            self.target.pool.prompt_tokens.add(self._booking.tokens)
-            self.target.pool.prefill_seconds.add(self._booking.seconds)
+            if self._booking.tokens:
+                self.target.pool.prompt_tokens.add(self._booking.tokens)
+                self.target.pool.prefill_seconds.add(self._booking.seconds)
 
     def _count_distinct(self, unkeyed_tokens: int) -> None:
         target, memory = self.target, self._memory

@@ -108,7 +108,8 @@ class Target:
 
     @property
     def total_context(self) -> float:
-        return self.context_tokens + self.peers.context_tokens + self.outside.context_tokens
+        unserved = len(self._unserved) * self.pool.prompt_tokens.value
+        return self.context_tokens + self.peers.context_tokens + self.outside.context_tokens + unserved
 
     @property
     def step_seconds(self) -> float:
