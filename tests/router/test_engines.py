@@ -116,6 +116,15 @@ async def test_sglang_gets_its_name_of_an_adapter_on_routes_without_a_prompt():
         assert [seen.json()["model"] for seen in it.seen] == ["demo:sql", "demo"]
 
 
+async def test_an_adapter_never_goes_where_the_base_model_would_answer():
+    body, route = {"model": "sql", "input": "Hello"}, "/v1/responses"
+    async with rig([sglang(adapters=["sql"]), vllm(adapters=["sql"])], policy="round-robin") as it:
+        assert {(await it.post(body, route)).headers["x-warmpod-pod"] for _ in range(4)} == {it.pods[1].id}
+    async with rig([sglang(adapters=["sql"]), vllm()]) as it:
+        assert (await it.refusal(body, route), it.seen) == ((501, "adapter_unavailable"), [])
+        assert (await it.post(body | {"model": "demo"}, route)).status == 200
+
+
 async def test_a_key_s_requests_go_only_where_its_salt_is_honoured_on_that_route():
     pods = [vllm(), sglang(), vllm("0.26.0"), sglang("0.5.23"), LLAMA_CPP, {}]
     async with rig(pods, salt_by_key=True, policy="round-robin") as it:

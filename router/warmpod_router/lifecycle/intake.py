@@ -67,7 +67,7 @@ class Intake:
                 parsed = await self._parse_prompt(context)
                 stored_id = parsed.fields["previous_response_id"] if parsed.continues_stored_response else None
         if context.caller.salt_key is not None and route.body is not BodyKind.NONE:
-            request.must_isolate, request.salted_route = True, route.name
+            request.must_isolate = request.salted = True
         request.route, request.size_hint = route.name, len(context.body) // _BYTES_PER_TOKEN * route.runs_model
         context.body_hash = xxhash.xxh3_64_intdigest(context.body, xxhash.xxh3_64_intdigest(route.path.encode()))
         if isinstance(stored_id, str):
@@ -83,7 +83,7 @@ class Intake:
         context.memory.add(parsed.parsed_bytes - _PARSED_BYTES_PER_BYTE * len(context.body))
         request, fields = context.request, parsed.fields
         request.model, request.stream, request.max_tokens = parsed.model, parsed.stream, parsed.max_tokens
-        request.salted_route = context.route.name if parsed.salt else None
+        request.salted = bool(parsed.salt)
         context.own_model = own_model if isinstance(own_model := fields.get("model"), str) else parsed.model
         context.is_batch = len(parsed.prompts) > 1
         context.has_choices = type(choices := fields.get("n")) is int and choices > 1

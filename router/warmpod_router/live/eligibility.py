@@ -19,7 +19,7 @@ class Eligibility:
     def __init__(self, fleet: Fleet, outliers: OutlierDetector) -> None:
         self._fleet = fleet
         self._outliers = outliers
-        self._by_model: dict[tuple[str | None, str, str | None, bool], _Serving] = {}
+        self._by_model: dict[tuple[str | None, str, bool, bool], _Serving] = {}
         fleet.subscribe(self._on_change)
 
     def pods(self, request: Submit) -> Collection[str]:
@@ -41,9 +41,10 @@ class Eligibility:
         return pods
 
     def _serving(self, request: Submit) -> _Serving:
-        key = request.model, request.route, request.salted_route, request.must_isolate
+        key = request.model, request.route, request.salted, request.must_isolate
         if (serving := self._by_model.get(key)) is None:
             pods = [pod for pod in self._fleet.serving(request.model) if isolates(pod, request)]
+            pods = [pod for pod in pods if applies_adapter(pod, request)]
             pods = [pod for pod in pods if request.route in pod.engine.own_routes] or pods
             serving = _Serving({pod.id: pod for pod in pods}, min(map(_context, pods), default=math.inf))
             if pods:
@@ -57,8 +58,12 @@ class Eligibility:
 
 def isolates(pod: Pod, request: Submit) -> bool:
     """Whether the pod may take the request's salt. An unknown engine may take only one that the client itself set."""
-    honours = True if request.salted_route is None else pod.engine.isolates(request.salted_route)
+    honours = pod.engine.isolates(request.route) if request.salted else True
     return not request.must_isolate if honours is None else honours
+
+
+def applies_adapter(pod: Pod, request: Submit) -> bool:
+    return request.adapter is None or pod.engine.applies_adapters(request.route)
 
 
 def _context(pod: Pod) -> float:

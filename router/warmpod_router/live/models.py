@@ -10,8 +10,8 @@ from prometheus_client.core import GaugeMetricFamily
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_proto.runtime.errors import ApiError, model_not_found
-from warmpod_router.live.eligibility import isolates
-from warmpod_router.protocol.errors import isolation_unavailable, no_pod
+from warmpod_router.live.eligibility import applies_adapter, isolates
+from warmpod_router.protocol.errors import adapter_unavailable, isolation_unavailable, no_pod
 from warmpod_router.scheduling.messages import Submit
 
 _REMEMBERED_SECONDS = 3600.0
@@ -49,10 +49,13 @@ class ModelDirectory:
 
     def ineligible(self, request: Submit) -> ApiError:
         """The error for a request that no pod may take, although its model has pods."""
-        model, route = request.model, request.salted_route
+        model, route = request.model, request.route
         pods = [pod for pod in self._fleet.pods.values() if pod.models and (model is None or pod.models.serves(model))]
-        if route and pods and not any(isolates(pod, request) for pod in pods):
-            return isolation_unavailable(model, route, (str(pod.engine) for pod in pods))
+        engines = (str(pod.engine) for pod in pods)
+        if pods and not any(applies_adapter(pod, request) for pod in pods):
+            return adapter_unavailable(model, route, engines)
+        if pods and not any(isolates(pod, request) for pod in pods):
+            return isolation_unavailable(model, route, engines)
         return no_pod(model)
 
     def collect(self) -> Iterator[Metric]:

@@ -12,12 +12,18 @@ def no_pod(model: str | None) -> ApiError:
 
 
 def isolation_unavailable(model: str | None, route: str, engines: Iterable[str]) -> ApiError:
-    pods, named = f"pod of {model[:200]!r}" if model else "pod", ", ".join(sorted(set(engines))[:3])
-    message = (
-        f"This request must be isolated by cache_salt, and no {pods} is known to honour that on {route}. "
-        f"Engines: {named}. warmpod doctor tells more."
-    )
-    return ApiError(501, message, code="isolation_unavailable")
+    pods = f"pod of {model[:200]!r}" if model else "pod"
+    cause = f"This request must be isolated by cache_salt, and no {pods} is known to honour that on {route}."
+    return _beyond_engines("isolation_unavailable", cause, engines)
+
+
+def adapter_unavailable(model: str | None, route: str, engines: Iterable[str]) -> ApiError:
+    cause = f"On {route}, every pod with the adapter {(model or '')[:200]!r} would answer with the base model."
+    return _beyond_engines("adapter_unavailable", cause, engines)
+
+
+def _beyond_engines(code: str, cause: str, engines: Iterable[str]) -> ApiError:
+    return ApiError(501, f"{cause} Engines: {', '.join(sorted(set(engines))[:3])}.", code=code)
 
 
 def out_of_descriptors() -> ApiError:

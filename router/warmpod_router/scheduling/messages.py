@@ -70,8 +70,8 @@ class Submit(Struct, tag=True, kw_only=True):
     max_tokens: int | None = None
     rank: int | None = None
     """The data-parallel rank, if the client chose one."""
-    salted_route: str | None = None
-    """The route, if the request has a cache salt. Not every engine honours one on every route."""
+    salted: bool = False
+    """Whether the request has a cache salt. Not every engine honours one on every route."""
     must_isolate: bool = False
     """Whether the router itself has set the salt, and so needs an engine that is known to honour it."""
     subset: frozenset[str] | None = None
