@@ -51,10 +51,20 @@ class SharedLoad(Struct, frozen=True, array_like=True, gc=False):
     distinct_tokens: Count = 0
 
 
+class TenantShare(Struct, frozen=True, gc=False):
+    """Higher priorities go first, and equal ones share by weight."""
+
+    name: str
+    priority: int = 0
+    weight: float = 1.0
+
+
 class Submit(Struct, tag=True, kw_only=True):
     """Asks for a pod for one leg. The answer is an `Assignment` or a `Rejection`, at once or after a hold."""
 
     leg: int
+    tenant: TenantShare | None = None
+    """None on a router without tenants."""
     route: str = ""
     model: str | None = None
     adapter: str | None = None
@@ -109,12 +119,20 @@ class Finished(Struct, tag=True):
     usage: Usage | None = None
     served: bool = True
     """False if the pod failed or refused the leg."""
+    output_estimate: int | None = None
+    """A count of the stream's events, for an answer without usage."""
 
 
 class Cancelled(Struct, tag=True):
     """The leg was never sent: its client left while it was held."""
 
     leg: int
+
+
+class Displace(Struct, tag=True):
+    """The router is full. The tenant's last held leg, if it has one, is rejected to make room."""
+
+    tenant: str
 
 
 class PodChanged(Struct, tag=True):
@@ -166,6 +184,8 @@ class Rejection(Struct, tag=True):
     leg: int
     retry_after: int | None = None
     """Set if the queue is full. Otherwise no pod is eligible."""
+    displaced: bool = False
+    """Whether it was held, and lost its place to another tenant's."""
 
 
 class Rescore(Struct, tag=True):
@@ -176,5 +196,7 @@ class Rescore(Struct, tag=True):
     after_seconds: float
 
 
-Message = Submit | FirstToken | Rescored | Finished | Cancelled | PodChanged | LoadMeasured | PeersReported | Tick
+Message = (
+    Submit | FirstToken | Rescored | Finished | Cancelled | Displace | PodChanged | LoadMeasured | PeersReported | Tick
+)
 Decision = Assignment | Rejection | Rescore

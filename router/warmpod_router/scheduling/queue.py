@@ -18,6 +18,9 @@ AGEING = 0.2
 _RESERVE_AFTER_SECONDS = 5.0
 _FRONT = 32  # How many legs of a line are tried when its target changes. The first may wait for what others do not.
 
+Place = tuple[int, float, float, int]
+"""The lowest goes first: the tenant's priority negated, its fair share's tag, the leg's own order, and its id."""
+
 
 @dataclass(slots=True, eq=False)
 class HeldLeg:
@@ -25,8 +28,7 @@ class HeldLeg:
     best: Candidate
     since: float
     priced_at: float
-    place: tuple[float, int]
-    """The lowest goes first. The leg's id breaks ties."""
+    place: Place
 
     def reserved_tokens(self, now: float) -> int:
         """After a long wait a leg reserves its room in the cache, or smaller ones would take that room for ever."""
@@ -56,7 +58,7 @@ class _Line:
         del self.legs[at := bisect_left(self.legs, leg.place, key=_place)]
         self._totals = [total - column.pop(at) for total, column in zip(self._totals, self._columns, strict=True)]
 
-    def load_before(self, place: tuple[float, int]) -> HeldLoad:
+    def load_before(self, place: Place) -> HeldLoad:
         count = bisect_left(self.legs, place, key=_place)
         if 2 * count < len(self.legs):
             return HeldLoad(count, *[sum(column[:count]) for column in self._columns])
@@ -86,10 +88,13 @@ class HoldQueue:
         del self.legs[leg.match.request.leg], self._order[bisect_left(self._order, leg.place, key=_place)]
         self._leave(leg)
 
-    def load_before(self, place: tuple[float, int], target: Target) -> HeldLoad:
+    def from_the_back(self) -> Iterator[HeldLeg]:
+        return reversed(self._order)
+
+    def load_before(self, place: Place, target: Target) -> HeldLoad:
         return line.load_before(place) if (line := self._lines.get(target)) else NOTHING_HELD
 
-    def reserved_before(self, place: tuple[float, int], target: Target, now: float) -> int:
+    def reserved_before(self, place: Place, target: Target, now: float) -> int:
         front = line.legs[:_FRONT] if (line := self._lines.get(target)) else ()
         return sum([leg.reserved_tokens(now) for leg in front if leg.place < place])
 
@@ -134,5 +139,5 @@ class HoldQueue:
             del self._lines[leg.best.target]
 
 
-def _first_place(line: _Line) -> tuple[float, int]:
+def _first_place(line: _Line) -> Place:
     return line.legs[0].place

@@ -4,15 +4,18 @@ import itertools
 import math
 import random
 from collections.abc import Callable, Collection, Sequence
+from operator import attrgetter
 
 from warmpod_indexer.scores import PodState
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.explanation import Explanation, explanation
+from warmpod_router.scheduling.fair_shares import FairShares
+from warmpod_router.scheduling.flow_control import FlowControl
 from warmpod_router.scheduling.messages import Assignment, Decision, Message, Rejection, Submit
 from warmpod_router.scheduling.policies import PolicyName, load_policy
 from warmpod_router.scheduling.policies.base import Terms
-from warmpod_router.scheduling.queue import AGEING, HeldLeg, HoldQueue
+from warmpod_router.scheduling.queue import AGEING, HeldLeg, HoldQueue, Place
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.scheduling.state.target import Target
 
@@ -32,6 +35,7 @@ class FleetScheduler:
     ) -> None:
         self.ledger = Ledger(block_size)
         self.queue = HoldQueue()
+        self._shares, self._flow = FairShares(), FlowControl()
         self.wake_at = math.inf
         """When to send a `Tick`. Any message may bring it forward."""
         self._policy_name, self.policy = policy, load_policy(policy)
@@ -47,12 +51,12 @@ class FleetScheduler:
             case messages.FirstToken(leg):
                 ledger.entries[leg].first_token(now)
                 self._freed(ledger.entries[leg].target, now)
-            case messages.Finished(leg, usage, served):
-                self._freed(target := ledger.close(leg, now, usage, served), now)
-                target.note_outcome(served, now)
+            case messages.Finished(leg, _, served):
+                self._close(message, now).note_outcome(served, now)
             case messages.LoadMeasured(pod, rank, load):
                 if measured := ledger.target(pod, rank):
                     measured.measured(load)
+                    self._flow.measured(measured, load)
             case messages.Tick():
                 return self._release(now)
             case messages.Rescored(leg, scores) if entry := ledger.entries.get(leg):
@@ -60,10 +64,13 @@ class FleetScheduler:
                 self._freed(entry.target, now)
                 return list(entry.next_check())
             case messages.Cancelled(leg) if held := self.queue.legs.get(leg):
-                self.queue.remove(held)
-                self._freed(held.best.target, now)
+                self._withdraw(held, now)
             case messages.Cancelled(leg) if leg in ledger.entries:
-                self._freed(ledger.close(leg, now, None, served=False), now)
+                self._close(messages.Finished(leg, served=False), now)
+            case messages.Displace(name):
+                for held in self.queue.from_the_back():
+                    if (tenant := held.match.request.tenant) and tenant.name == name:
+                        return [self._displace(held, now)]
             case messages.PodChanged():
                 for target in ledger.set_pod(message):
                     self.queue.invalidate(target)
@@ -76,7 +83,7 @@ class FleetScheduler:
         """Prices every eligible target as if the request came now, and books nothing."""
         match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
         candidates = match.candidates(match.targets(self.eligible(request)), now)
-        priced = self._price(match, candidates, _place(match, candidates, now), now)
+        priced = self._price(match, candidates, _place(match, candidates, 0.0, now), now)
         return explanation(self._policy_name, self.policy.terms, match, priced)
 
     def _submit(self, request: Submit, now: float) -> list[Decision]:
@@ -84,23 +91,47 @@ class FleetScheduler:
         eligible = self.eligible(request)
         if not (candidates := match.candidates(self.policy.shortlist(match, eligible), now)):
             return [Rejection(request.leg)]
-        place = _place(match, candidates, now)
+        tag = 0.0
+        if request.tenant:
+            cheapest = min(candidates, key=attrgetter("work"))
+            tag = self._shares.open(match, request.tenant, cheapest).tag
+            self._flow.arrived(cheapest.target.pool, request.tenant.priority, now)
+        place = _place(match, candidates, tag, now)
         ranked = [candidate for _, candidate in self._price(match, candidates, place, now)]
-        if request.retry or not self._max_held or (delay := self.policy.hold(match, ranked[0], now)) <= 0:
+        if request.retry or not self._max_held:
             return self._assign(match, ranked, eligible, 0.0, now)
+        # A tenant's leg does not pass those ahead of it. It joins the line, which is then served in order.
+        has_to_queue = request.tenant and match.tokens and ranked[0].ahead.requests
+        if (delay := self._hold(match, ranked[0], 0.0, now)) <= 0 and not has_to_queue:
+            return self._assign(match, ranked, eligible, 0.0, now)
+        decisions: list[Decision] = []
         if len(self.queue.legs) >= self._max_held:
-            waited = now - next(iter(self.queue.legs.values())).since
-            return [Rejection(request.leg, retry_after=max(1, math.ceil(waited / 4)))]
+            if (last := next(self.queue.from_the_back())).place[:2] <= place[:2]:
+                self._shares.refund(request.leg)
+                return [Rejection(request.leg, self._retry_after(now))]
+            decisions.append(self._displace(last, now))
         self.queue.add(HeldLeg(match, ranked[0], now, now, place), now + delay)
         self.wake_at = min(self.wake_at, now + delay)
-        return []
+        return decisions
+
+    def _hold(self, match: PrefixMatch, best: Candidate, waited: float, now: float) -> float:
+        if charge := self._shares.charges.get(match.request.leg):
+            if delay := self._flow.hold(charge, best, now):
+                return delay
+            # The policy must not keep a leg waiting for the sake of a lower priority's load.
+            if charge.tenant.priority > min(self._flow.active_priorities(best.target.pool, now), default=math.inf):
+                return 0.0
+        return self.policy.hold(match, best, now) if waited <= _LONGEST_HOLD_SECONDS else 0.0
 
     def _release(self, now: float) -> list[Decision]:
         queue, decisions = self.queue, []
+        # A tenant's leg waits for its turn however long that takes, or a flood would reach the engines after all.
         while (held := next(iter(queue.legs.values()), None)) and now - held.since > _LONGEST_HOLD_SECONDS:
+            if held.match.request.tenant:
+                break
             decisions += self._reprice(held, now)
         for held in queue.due(now):
-            if held.priced_at == -math.inf or (delay := self.policy.hold(held.match, held.best, now)) <= 0:
+            if held.priced_at == -math.inf or (delay := self._hold(held.match, held.best, now - held.since, now)) <= 0:
                 decisions += self._reprice(held, now)
             else:
                 queue.due_by(held.best.target, now + delay)
@@ -122,18 +153,18 @@ class FleetScheduler:
         if last.pod in eligible and not last.removed and last not in targets:
             targets.append(last)
         ranked = [candidate for _, candidate in self._price(match, match.candidates(targets, now), held.place, now)]
-        may_wait = ranked and now - held.since <= _LONGEST_HOLD_SECONDS
-        if may_wait and (delay := self.policy.hold(match, ranked[0], now)) > 0:
+        if not ranked:
+            self._withdraw(held, now)
+            return [Rejection(match.request.leg)]
+        if (delay := self._hold(match, ranked[0], now - held.since, now)) > 0:
             held.priced_at = now
             self.queue.move(held, ranked[0], now + delay)
             return []
         self.queue.remove(held)
-        if not ranked:
-            return [Rejection(match.request.leg)]
         return self._assign(match, ranked, eligible, now - held.since, now)
 
     def _price(
-        self, match: PrefixMatch, candidates: Sequence[Candidate], place: tuple[float, int], now: float
+        self, match: PrefixMatch, candidates: Sequence[Candidate], place: Place, now: float
     ) -> list[tuple[Terms, Candidate]]:
         """Cheapest first."""
         if not candidates:
@@ -152,6 +183,9 @@ class FleetScheduler:
         match = match.seen_by(best.target.pod)
         target, score = best.target, best.score
         entry = self.ledger.open(match, best, max(match.best_hit(eligible), *[each.predicted for each in ranked]), now)
+        if charge := self._shares.charges.get(request.leg):
+            self._shares.start(request.leg)
+            self._flow.book(target, charge, +1)
         from_index = match.has_tokens and score and score.cached_tokens == best.cached and not held
         if score and score.state is not PodState.ESTIMATED:
             target.unconfirmed.note_sent(match.keys, score.seq)
@@ -177,16 +211,43 @@ class FleetScheduler:
         others = (pod for pod in pods if pod != chosen.pod and self.ledger.target(pod, chosen.rank))
         return list(itertools.islice(others, count))
 
+    def _close(self, ended: messages.Finished, now: float) -> Target:
+        leg, usage, predicted = ended.leg, ended.usage, self.ledger.entries[ended.leg].predicted
+        self._freed(target := self.ledger.close(leg, now, usage, ended.served), now)
+        if charge := self._shares.charges.get(leg):
+            self._flow.book(target, charge, -1)
+            if ended.served:
+                cached = usage.cached_tokens if usage and usage.cached_tokens is not None else predicted
+                self._shares.settle(leg, cached, (usage and usage.output_tokens) or ended.output_estimate)
+            else:
+                self._shares.refund(leg)
+        return target
+
+    def _withdraw(self, held: HeldLeg, now: float) -> None:
+        self.queue.remove(held)
+        self._shares.refund(held.match.request.leg)
+        self._freed(held.best.target, now)
+
+    def _displace(self, held: HeldLeg, now: float) -> Rejection:
+        rejection = Rejection(held.match.request.leg, self._retry_after(now), displaced=True)
+        self._withdraw(held, now)
+        return rejection
+
+    def _retry_after(self, now: float) -> int:
+        """A quarter of the longest wait so far."""
+        return min(60, max(1, math.ceil((now - next(iter(self.queue.legs.values())).since) / 4)))
+
     def _freed(self, target: Target, now: float) -> None:
         if self.queue.legs:
             self.queue.due_by(target, now)
             self.wake_at = min(self.wake_at, now)
 
 
-def _place(match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> tuple[float, int]:
-    """Where a leg stands in the queue: the shortest prefill goes first, with ageing."""
+def _place(match: PrefixMatch, candidates: Sequence[Candidate], tag: float, now: float) -> Place:
+    """Where a leg stands in the queue. Without tenants, the shortest prefill goes first, with ageing."""
     seconds = min([candidate.work * candidate.target.speeds.prefill for candidate in candidates], default=0.0)
-    return seconds + AGEING * now, match.request.leg
+    tenant = match.request.tenant
+    return -tenant.priority if tenant else 0, tag, seconds + AGEING * now, match.request.leg
 
 
 def _cost(priced: tuple[Terms, Candidate]) -> tuple[float, int]:

@@ -24,7 +24,7 @@ class LedgerEntry:
     ) -> None:
         request, target = match.request, chosen.target
         self.target, self._meter, self._memory = target, meter, memory
-        self._request, self._predicted, self._best_hit = request, chosen.predicted, best_hit
+        self._request, self.predicted, self._best_hit = request, chosen.predicted, best_hit
         self._keys = match.keys
         self._scored = request.prompt is not None
         text_only = request.prompt is not None and request.prompt.estimated
@@ -114,8 +114,8 @@ class LedgerEntry:
         account.record(
             tokens,
             self.target.block_size or size,
-            cached=self._predicted if reported is None else min(reported, tokens),
-            predicted=self._predicted,
+            cached=self.predicted if reported is None else min(reported, tokens),
+            predicted=self.predicted,
             best=self._best_hit,
             seen=seen_prefixes.visit(self._keys, self._best_hit // size) * size * prompt.reads_cache,
         )

@@ -1,0 +1,98 @@
+"""Keeps the engines' own queues shallow when tenants share a fleet, whatever the policy.
+
+An engine serves first come, first served, so priorities and shares count only for the requests that wait in the router.
+"""
+
+import math
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+from warmpod_indexer.pods import EngineLoad
+from warmpod_router.scheduling.candidates import Candidate
+from warmpod_router.scheduling.fair_shares import Charge
+from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, step_work
+from warmpod_router.scheduling.state.target import Target
+
+# Prefills may queue on a pod for as long as this many empty steps take. With fewer, the steps' fixed cost adds up.
+_BACKLOG_STEPS = 12
+# The share of seats and cache that is kept free while a higher priority is active.
+_HEADROOM = 0.06
+_ACTIVE_SECONDS = 300.0
+# How much of its expected answer a running request is counted with. Requests end at different times.
+_GROWTH = 0.7
+_RECHECK_SECONDS = 0.25
+_SEAT_PROBE_SECONDS, _SEAT_PROBE_FACTOR = 120.0, 1.25
+
+
+@dataclass(slots=True)
+class _Capacity:
+    growth_tokens: float = 0.0
+    seats: int | None = None
+    """The engine's limit on its batch, which no metric states."""
+    seats_seen_at: float = 0.0
+    stuck_at: int | None = None
+    """How many it ran at the last reading, if more waited than its prefills explain."""
+
+
+class FlowControl:
+    def __init__(self) -> None:
+        self._capacities: WeakKeyDictionary[Target, _Capacity] = WeakKeyDictionary()
+        self._seen_at: WeakKeyDictionary[Pool, dict[int, float]] = WeakKeyDictionary()
+
+    def arrived(self, pool: Pool, priority: int, now: float) -> None:
+        self._seen_at.setdefault(pool, {})[priority] = now
+
+    def active_priorities(self, pool: Pool, now: float) -> list[int]:
+        return [priority for priority, at in self._seen_at.get(pool, {}).items() if now - at < _ACTIVE_SECONDS]
+
+    def book(self, target: Target, charge: Charge, sign: int) -> None:
+        self._capacity(target).growth_tokens += sign * _GROWTH * charge.output_tokens
+
+    def hold(self, charge: Charge, best: Candidate, now: float) -> float:
+        """The seconds until the target may have room for the leg. At 0 it has."""
+        target = best.target
+        if not (target.in_flight and charge.tokens) or charge.tokens > (target.cache_tokens or math.inf):
+            return 0.0
+        allowance = _BACKLOG_STEPS * step_work(0) * target.speeds.decode
+        if (excess := max(target.free_at, target.peers.free_at) - allowance - now) >= 1e-3:
+            return min(excess, _RECHECK_SECONDS)
+        # The speeds may be wrong, or the engine out of seats, so first tokens that have not come count too.
+        if target.queue and (now > target.queue[0].due + 2 * allowance or target.queued_tokens > 2 * STEP_TOKENS):
+            return _RECHECK_SECONDS
+        yields = charge.tenant.priority < max(self.active_priorities(target.pool, now), default=-math.inf)
+        return 0.0 if self._has_room(charge, best, _HEADROOM if yields else 0.0) else _RECHECK_SECONDS
+
+    def measured(self, target: Target, load: EngineLoad) -> None:
+        """An engine is out of seats if it twice runs the same number and lets others wait, with memory to spare."""
+        if (capacity := self._capacities.get(target)) is None:
+            return
+        now = load.measured_at
+        prefilling = sum(booking.due > now for booking in target.queue) + (target.peers.free_at > now) * load.waiting
+        stuck = load.running and load.waiting > prefilling and load.kv_usage < 0.9
+        if stuck and capacity.stuck_at == load.running:
+            capacity.seats, capacity.seats_seen_at = load.running, now
+        elif capacity.seats and load.running > capacity.seats:
+            capacity.seats = None
+        elif capacity.seats and now - capacity.seats_seen_at > _SEAT_PROBE_SECONDS:
+            # A limit that was learned wrongly would otherwise stay for ever.
+            capacity.seats, capacity.seats_seen_at = math.ceil(capacity.seats * _SEAT_PROBE_FACTOR), now
+        capacity.stuck_at = load.running if stuck else None
+
+    def _has_room(self, charge: Charge, best: Candidate, headroom: float) -> bool:
+        target, capacity = best.target, self._capacity(best.target)
+        if seats := capacity.seats:
+            # The highest priority may queue one request in the engine, which then never waits for the router.
+            if target.running >= (max(1, seats - math.ceil(headroom * seats)) if headroom else seats + 1):
+                return False
+        elif capacity.stuck_at and headroom:
+            return False
+        if not target.cache_tokens:
+            return True
+        tokens = target.distinct_tokens + target.peers.distinct_tokens + target.outside.distinct_tokens
+        tokens += capacity.growth_tokens * target.running / target.in_flight + best.reserved_tokens
+        tokens += charge.tokens - best.shared + _GROWTH * charge.output_tokens
+        # A sliding window takes less cache than its tokens.
+        return tokens * min(1.0, target.memory_scale or 1.0) <= (1 - headroom) * target.cache_tokens
+
+    def _capacity(self, target: Target) -> _Capacity:
+        return self._capacities.get(target) or self._capacities.setdefault(target, _Capacity())
