@@ -36,10 +36,10 @@ def calls(count, arguments):
 
 INPUTS = {
     "one word of 31 MB": lambda: (CHAT, chat(word(31))),
-    "one word of 4 MB": lambda: (CHAT, chat(word(4))),
+    "one word of 1 MB": lambda: (CHAT, chat(word(1))),
     "30 MB of text with one emoji": lambda: (CHAT, chat("\U0001f30a" + "high tide " * 3_000_000)),
     "the same as a completion": lambda: (TEXT, {"prompt": "\U0001f30a" + "high tide " * 3_000_000}),
-    "8 MB of text with emoji": lambda: (CHAT, chat(*["\U0001f30a" + "high tide " * 200_000] * 4)),
+    "8 MB of text with emoji": lambda: (CHAT, chat(*["\U0001f30a" + "high tide " * 100_000] * 8)),
     "30 MB of escapes with half an emoji": lambda: (CHAT, chat("\u6f6e\\" * 3_700_000 + "\ud83d")),
     "2,000,000 token ids": lambda: (TEXT, {"prompt": [1234] * 2_000_000}),
     "160,000 messages": lambda: (MESSAGES, chat(*["Hi"] * 160_000)),

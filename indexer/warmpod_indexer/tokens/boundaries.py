@@ -19,7 +19,7 @@ def safe_marks(added: Collection[AddedToken], wanted: str) -> list[str]:
 
 def _safe(token: AddedToken, others: Collection[AddedToken]) -> bool:
     mark = token.content
-    # The token before may swallow spaces on its right, or want a word to end there.
+    # An earlier token may strip the spaces after it or need a word boundary, so a mark starts with punctuation.
     if not mark or not mark[0].isascii() or mark[0].isspace() or mark[0].isalnum() or mark[0] == "_":
         return False
     for other in others:

@@ -1,6 +1,6 @@
 """Takes ids out of the tokenizer without making a Python int of each.
 
-`Encoding.ids` costs more than the tokenizing itself, and holds the interpreter all the while. The library also
+`Encoding.ids` costs more than the tokenizing itself, and holds the interpreter meanwhile. The library also
 exports them through DLPack, whose C layout is a published standard.
 """
 
@@ -32,7 +32,7 @@ def id_bytes(encoding: Encoding) -> bytes:
     """The ids as 64-bit integers in this machine's byte order."""
     if len(encoding) == 0:
         return b""
-    capsule = encoding.ids_dlpack.__dlpack__()  # Owns the memory, and frees it on return.
+    capsule = encoding.ids_dlpack.__dlpack__()  # The memory lives as long as the capsule.
     tensor = _Tensor.from_address(_capsule_pointer(capsule, b"dltensor"))
     if tensor.bits != 64:
         raise TypeError(f"tokenizers exports ids of {tensor.bits} bits, not 64")

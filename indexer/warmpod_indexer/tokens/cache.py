@@ -11,7 +11,7 @@ from warmpod_indexer.tokens.request import too_long
 
 # Shorter pieces would cost more in look-ups than they save.
 _PIECE_CHARACTERS = 4096
-# The key, the bytes object's header and the table's slot.
+# What an entry takes beside its tokens: the key, the bytes object's header and the table's slot.
 _ENTRY_BYTES = 200
 
 
@@ -41,7 +41,7 @@ class TokenCache:
         # Each cut depends only on the text before its mark, so a longer conversation repeats the earlier pieces.
         cuts = kernel.cut_text(text, tokenizer.marks, self._piece_characters)
         _, first_length, first_bytes = cuts[0]
-        # Salts keep tenants from timing each other's prompts. Python's hash is keyed afresh in each process.
+        # Salts keep tenants from timing each other's prompts. Python's hash has a secret key in each process.
         seed = hash((tokenizer.serial, len(first_bytes) // first_length, f"salt:{salt or ''}")) % 2**64
         keys = [xxh3_128_digest(units, seed) for _, _, units in cuts]
         with self._lock:
@@ -56,7 +56,7 @@ class TokenCache:
             if max_tokens is not None and size > 8 * max_tokens:
                 raise too_long(max_tokens)
         if len(text) - cuts[-1][0] < self._piece_characters:
-            keys.pop()  # The next turn's piece will run on past this one's end.
+            keys.pop()  # A short last piece is not kept, since the next turn will extend it.
         self._keep(keys, pieces)
         return pieces
 

@@ -109,7 +109,13 @@ class TokenChecker:
     ) -> dict[Pod, _Comparison]:
         answers = {}
         for pod in pods:
-            if rendered := await self._engines.render_on(pod, request, group.tokenizer, group.trusted_templates):
+            try:
+                rendered = await self._engines.render_on(pod, request, group.tokenizer, group.trusted_templates)
+            except Exception as error:
+                # A failed task ends the server, which no client's body may cause. The error's text could quote it.
+                log.warning("cannot check a prompt on pod %s: %s", pod.id, type(error).__name__)
+                break
+            if rendered:
                 differs_at = None if rendered.tokens == tokens else first_difference(tokens, rendered.tokens)
                 answers[pod] = _Comparison(xxh3_64_intdigest(rendered.tokens), differs_at)
         return answers

@@ -23,8 +23,8 @@ from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
 from warmpod_indexer.tokens.template import ChatTemplates
 from warmpod_indexer.tokens.truncation import Truncation, truncation
 
-# The tokenizer takes over 30 times a word's size while it works, and a text without spaces is one word.
-_MAX_PIECE_BYTES = 2**22
+# A text without spaces is one word. The tokenizer takes some 50 times a word's size, in each thread, and keeps it.
+_MAX_PIECE_BYTES = 2**20
 _serials = count()
 
 ChatEncoder = Callable[[Fields], TokenIds]

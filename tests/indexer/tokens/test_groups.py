@@ -111,6 +111,23 @@ async def test_the_first_request_with_a_new_feature_is_checked(tokens, pod, tmp_
     await until(mismatched)
 
 
+async def test_a_fault_in_checking_one_request_does_not_end_the_server(tokens, start, monkeypatch, caplog):
+    async def fail(*_):
+        raise TypeError("a secret")
+
+    reader = await tokens(await start(worker()))
+    await reader.prompt("/v1/completions", prompt="Hi")
+    monkeypatch.setattr(checks.EngineRenderer, "render_on", fail)
+
+    async def unanswered():
+        await reader.prompt(**HI)
+        return reader.count("token_checks_total", result="unanswered")
+
+    await until(unanswered)
+    assert "TypeError" in caplog.text
+    assert "secret" not in caplog.text
+
+
 async def test_a_pod_s_date_is_followed_across_its_midnight(tokens, start, pod, tmp_path, monkeypatch):
     days = [await pod(f"{datetime.now() + timedelta(ahead):%d %b}{PLAIN}") for ahead in (-1, 0)]
     today = SimpleNamespace(tokens=None, period=0)

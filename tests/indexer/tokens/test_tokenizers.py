@@ -246,7 +246,7 @@ async def test_the_token_limit_counts_what_is_left_after_truncation(tokens):
     assert refusal.value.code == "context_length_exceeded"
 
 
-@pytest.mark.parametrize("messages", [[said("user", "tide " * 20_000)], [QUESTION] * 1000, [said("user", "x" * 2**20)]])
+@pytest.mark.parametrize("messages", [[said("user", "tide " * 20_000)], [QUESTION] * 1000, [said("user", "x" * 2**19)]])
 async def test_large_prompts_are_tokenized_off_the_event_loop(tokens, monkeypatch, messages):
     threads, encode = set(), ModelTokenizer.encode_piece
     monkeypatch.setattr(
