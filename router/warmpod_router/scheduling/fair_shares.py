@@ -1,8 +1,8 @@
 """Start-time fair queueing among the tenants of one pool and one priority.
 
 Each leg gets a start tag, and held legs go in the order of their tags. A tenant's next tag lies behind its last by that
-leg's cost over the tenant's weight, so more connections only lengthen its own line. An idle tenant starts at the virtual
-time, the lowest tag that waits, so it earns no credit.
+leg's cost over the tenant's weight, so more connections only lengthen its own line. An idle tenant starts at the
+virtual time, the lowest tag that waits, so it earns no credit.
 """
 
 from bisect import bisect_left, insort
@@ -60,7 +60,8 @@ class FairShares:
         pool, limit = cheapest.target.pool, match.request.max_tokens
         bands = self._bands.setdefault(pool, {})
         band = bands.get(tenant.priority) or bands.setdefault(tenant.priority, _Band())
-        flow = band.flows[tenant.name] = band.flows.pop(tenant.name, None) or _Flow()
+        flow = band.flows.get(tenant.name) or band.flows.setdefault(tenant.name, _Flow())
+        band.flows.move_to_end(tenant.name)
         if len(band.flows) > _MOST_FLOWS:
             band.flows.popitem(last=False)
         output = flow.output_tokens.value if flow.output_tokens.count else limit or pool.output_tokens.value
