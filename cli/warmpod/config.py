@@ -8,7 +8,8 @@ import yaml
 
 from warmpod.options import Option, suggestion
 from warmpod_proto.runtime.errors import UsageError
-from warmpod_proto.runtime.text_files import decode_text, lines_without_comments
+from warmpod_proto.runtime.text_files import lines_without_comments
+from warmpod_proto.runtime.yaml_files import is_null, key_of, read_entries
 
 
 class Given(NamedTuple):
@@ -61,55 +62,25 @@ def read_file(
 
     A key that only that command has shows that the file is its own. The `unshared` keys are then left to it too.
     """
-    known, entries = {option.key: option for option in options}, _entries(path)
-    if any(_key(key_node) not in known for key_node, _ in entries):
+    known, entries = {option.key: option for option in options}, read_entries(path)
+    if any(key_of(key_node) not in known for key_node, _ in entries):
         known = {key: option for key, option in known.items() if key not in unshared}
     given: dict[str, Given] = {}
     first_lines: dict[str, int] = {}
     for key_node, value_node in entries:
         line = key_node.start_mark.line + 1
         written = str(key_node.value).strip()
-        key, where = _key(key_node), f"{path}, line {line}"
+        key, where = key_of(key_node), f"{path}, line {line}"
         if key in first_lines:
             raise UsageError(f"{where}: {written!r} is already set on line {first_lines[key]}")
         first_lines[key] = line
         if key in known:
-            if not _is_null(value_node):
+            if not is_null(value_node):
                 where = f"{where}, {written}"
                 given[known[key].name] = Given(_texts(value_node, known[key], where), where)
         elif key not in tolerated:
             raise UsageError(f"{where}: unknown key {written!r}.{suggestion(key, [*known, *tolerated], cutoff=0)}")
     return given
-
-
-def _key(node: yaml.Node) -> str:
-    return str(node.value).strip().removeprefix("--").replace("_", "-").lower()
-
-
-def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    try:
-        # A no-break space comes from pasting a web page. It looks like a space, and no option has a use for one.
-        text = decode_text(path.read_bytes()).replace("\u00a0", " ")
-        # Nodes, not values: they have line numbers, and keep `no` and `1.10` as they were typed.
-        documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not _is_null(node)]
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: not valid YAML: {error.problem}") from None
-    except (yaml.YAMLError, UnicodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 YAML: {str(error).splitlines()[0]}") from None
-    if not documents:
-        return []
-    if len(documents) > 1:
-        raise UsageError(f"{path}, line {documents[1].start_mark.line + 1}: expected one YAML document")
-    if not isinstance(documents[0], yaml.MappingNode):
-        raise UsageError(f"{path}: expected `key: value` lines, with a space after each colon")
-    return list(documents[0].value)
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return node.tag == "tag:yaml.org,2002:null"
 
 
 def _texts(node: yaml.Node, option: Option, where: str) -> list[str]:
@@ -119,7 +90,7 @@ def _texts(node: yaml.Node, option: Option, where: str) -> list[str]:
         return str(item.value).strip()
 
     if option.repeated and isinstance(node, yaml.SequenceNode):
-        return [scalar(item) for item in node.value if not _is_null(item)]
+        return [scalar(item) for item in node.value if not is_null(item)]
     if option.repeated and isinstance(node, yaml.ScalarNode) and node.style in ("|", ">"):
         return _lines(scalar(node))
     return [scalar(node)]

@@ -19,9 +19,9 @@ from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.http import json_response, listening
 from warmpod_proto.runtime.rpc import grpc_listening
-from warmpod_proto.runtime.security import BearerTokens
 from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_proto.runtime.tracing import tracing
+from warmpod_router.lifecycle.admission import Admission
 from warmpod_router.lifecycle.authenticator import Authenticator
 from warmpod_router.lifecycle.budget import MemoryBudget
 from warmpod_router.lifecycle.intake import Intake
@@ -45,6 +45,8 @@ from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.scheduler import FleetScheduler
 from warmpod_router.settings import RouterSettings
 from warmpod_router.status.board import StatusBoard
+from warmpod_router.tenants.file import Tenant
+from warmpod_router.tenants.usage import TenantUsage
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +75,7 @@ class Router:
         self._tracer = stack.enter_context(tracing(settings, "warmpod-router"))
         self._tasks = BackgroundTasks()
         self.fleet = Fleet(settings, self._registry)
-        keys = BearerTokens.from_file(settings.api_key_file, "--api-key-file")
-        self._authenticator = Authenticator(keys, settings.salt_by_key, self.fleet.api_key)
+        self._authenticator = Authenticator(settings, self.fleet.api_key)
 
     async def start(self) -> None:
         settings, fleet, registry, enter = self._settings, self.fleet, self._registry, self._stack.enter_async_context
@@ -89,7 +90,8 @@ class Router:
             self._tasks.start(part.run())
         self._tasks.start(watch_departed(fleet, self.pipeline.watchdog.awaited_pods))
         if settings.redis:
-            self._tasks.start(PeerRouters(settings, self.pipeline.driver, registry).run())
+            driver, limiter = self.pipeline.driver, self.pipeline.admission.limiter
+            self._tasks.start(PeerRouters(settings, driver, limiter, self._tenant_named, registry).run())
         if indexer is not None and settings.grpc:
             await enter(serve_grpc(settings, settings.grpc, self._scoring, indexer, registry, self._tracer))
         await self._open_gateway_port()
@@ -118,10 +120,15 @@ class Router:
         metrics.buffered.set_function(lambda: budget.used)
         self.models = ModelDirectory(fleet, self._registry)
         responses = ResponseDirectory(fleet)
-        self._board = StatusBoard(settings.policy, fleet, scorer, scheduler.ledger, outliers, self.models)
+        admission = Admission(settings.max_in_flight, budget, driver, self._authenticator)
+        usage = TenantUsage(self._registry, admission.in_flight_by_label)
+        self._board = StatusBoard(
+            settings.policy, fleet, scorer, scheduler.ledger, outliers, self.models, admission.in_flight_by_label
+        )
         self.pipeline: Pipeline = Pipeline(
             settings=settings,
             authenticator=self._authenticator,
+            admission=admission,
             budget=budget,
             intake=Intake(fleet, tokenizers, self.models, responses, settings),
             prompts=PromptScorer(fleet, tokenizers, scorer, membership, metrics),
@@ -134,12 +141,17 @@ class Router:
                 metrics,
                 responses,
                 self._tasks,
+                admission,
+                usage,
                 self._board.record,
                 settings.log_requests,
             ),
             watchdog=Watchdog(),
             tracer=self._tracer,
         )
+
+    def _tenant_named(self, name: str) -> Tenant:
+        return self._authenticator.tenants.by_name(name)
 
     def _ready(self) -> bool:
         return self._scoring.ready() and not self.pipeline.draining
@@ -184,7 +196,7 @@ class Router:
         await self.pipeline.prompts.describe(asked, prompts)
         if not (explanation := self.scheduler.explain(asked, time.monotonic())).pods:
             raise self.models.unavailable(asked.model)
-        explanation.salts_by_key = self._settings.salt_by_key
+        explanation.salts_by_key = self._settings.salt_by_key or self._authenticator.tenants.has_salts
         return json_response(explanation)
 
     async def drain(self) -> None:

@@ -1,8 +1,9 @@
 """The router's options."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Self
 
 from warmpod_indexer.settings import IndexingSettings, RemoteSettings
 from warmpod_proto.runtime.addresses import Address
@@ -14,6 +15,23 @@ _LISTEN = Address("127.0.0.1", 8080)
 _ADMIN = Address("127.0.0.1", 8081)
 
 
+@dataclass(frozen=True, slots=True)
+class HeaderName:
+    text: str
+
+    METAVAR = "NAME"
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        name = text.strip().lower()
+        if not re.fullmatch(r"[a-z0-9_-]+", name) or name in ("authorization", "x-api-key"):
+            raise ValueError(f"expected the name of a header that holds no key, such as x-tenant, not {text!r}")
+        return cls(name)
+
+    def __str__(self) -> str:
+        return self.text
+
+
 @dataclass(frozen=True, kw_only=True)
 class RouterSettings(RemoteSettings, IndexingSettings):
     listen: Annotated[Address, "Where to serve inference requests."] = _LISTEN
@@ -23,6 +41,15 @@ class RouterSettings(RemoteSettings, IndexingSettings):
     ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None
     ext_proc_fallbacks: Annotated[int, "How many next-best pods to name to the gateway, after the chosen one."] = 0
     api_key_file: Annotated[Path | None, "File of API keys, one a line. Inference requests must then show one."] = None
+    tenants_file: Annotated[Path | None, "YAML file of tenants, with their keys, priorities, weights and limits."] = (
+        None
+    )
+    tenant_header: Annotated[
+        tuple[HeaderName, ...], "A header in which a trusted gateway names the tenant. The first that is sent counts."
+    ] = ()
+    salt_secret_file: Annotated[
+        Path | None, "File with the secret for isolate-cache. By default one is made beside --tenants-file."
+    ] = None
     cors_origin: Annotated[tuple[Origin, ...], "A web origin whose pages may call the inference port, or `*`."] = ()
     salt_by_key: Annotated[bool, "Derive cache_salt from the caller's API key, so that keys share no cache."] = False
     log_requests: Annotated[bool, "Log a line for every request: its id, pod, hit, status and times."] = False

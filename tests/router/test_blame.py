@@ -28,7 +28,7 @@ from tests.support.scripted_pods import (
     status,
     stream,
 )
-from warmpod_router.lifecycle import pipeline, verdict
+from warmpod_router.lifecycle import admission, verdict
 
 
 def event(payload, name=None):
@@ -239,7 +239,7 @@ async def test_a_connect_timer_that_the_routers_own_backlog_ran_out_blames_no_po
 
 
 async def test_a_request_that_waited_too_long_for_the_cpu_is_shed(monkeypatch):
-    monkeypatch.setattr(pipeline, "_LONGEST_BACKLOG_SECONDS", -1)
+    monkeypatch.setattr(admission, "_LONGEST_BACKLOG_SECONDS", -1)
     async with rig() as it:
         assert await it.refusal(chat()) == (429, "router_overloaded")
 

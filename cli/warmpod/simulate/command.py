@@ -21,6 +21,7 @@ from warmpod.simulate.workloads import WORKLOADS, generate
 from warmpod_indexer.keys import NATIVE, TWIN_NOTICE
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_router.scheduling.policies import PolicyName
+from warmpod_router.tenants.file import read_tenants
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +65,9 @@ def load_traffic(settings: SimulateSettings) -> Traffic:
         raise UsageError(
             f"{name!r} is neither a file nor a built-in workload ({', '.join(WORKLOADS)}).{suggestion(name, WORKLOADS)}"
         )
+    if settings.tenants_file:
+        shares = {name: tenant.share for name, tenant in read_tenants(settings.tenants_file).items()}
+        traffic = dataclasses.replace(traffic, tenants=shares)
     block_size = settings.block_size or traffic.block_size
     if settings.cache_tokens < block_size:
         raise UsageError(

@@ -14,6 +14,7 @@ from warmpod.simulate.settings import SimulateSettings
 from warmpod.simulate.traffic import Traffic
 
 _TIMES = {"ttft_mean": "TTFT\nmean", "ttft_p50": "p50", "ttft_p90": "p90", "ttft_p99": "p99", "e2e_mean": "e2e\nmean"}
+_MOST_TENANTS = 10
 
 
 class Row(NamedTuple):
@@ -34,6 +35,8 @@ def json_line(row: Row, settings: SimulateSettings) -> str:
         fields |= {"slo": str(settings.slo), "slo_met": row.result is not None, "at_limit": row.at_limit}
         if row.result is None:
             fields["pods" if settings.find == "pods" else "speed"] = None
+    if not fields["tenants"]:
+        del fields["tenants"]
     rounded = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in fields.items()}
     return msgspec.json.encode(rounded).decode()
 
@@ -70,6 +73,11 @@ def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSetting
                 *_cells(row.result, closed_loop),
                 *[f"{row.result.refused:,}"] * refusals,
             )
+            for tenant, result in sorted(row.result.tenants.items(), key=lambda each: -each[1].requests)[
+                :_MOST_TENANTS
+            ]:
+                cells = *[""] * len(found), *_cells(result, closed_loop), *[f"{result.refused:,}"] * refusals
+                table.add_row(Text(f"  {tenant[:24]}"), *cells)
     bounds = {row.pods: row.bound for row in rows if row.result} or {rows[0].pods: rows[0].bound}
     for pods, bound in sorted(bounds.items()):
         table.add_row(

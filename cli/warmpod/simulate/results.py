@@ -26,6 +26,8 @@ class Result(msgspec.Struct, frozen=True):
     """The time per turn."""
     turns_per_hour: float
     """Until nine in ten have ended. After that only the few longest conversations are left, and the fleet idles."""
+    tenants: dict[str, "Result"] = {}
+    """The same for each tenant that had a request served."""
 
     def meets(self, goal: Goal) -> bool:
         return not self.refused and getattr(self, goal.measure) <= goal.seconds
@@ -41,6 +43,7 @@ class RunTotals:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     refused: int = 0
+    tenants: dict[str, "RunTotals"] = field(default_factory=dict)
     _spent: float = 0.0
 
     @property
@@ -73,4 +76,5 @@ class RunTotals:
         turns = math.ceil(0.9 * len(times))
         rate = 3600 * turns / (sorted(self.ended_at)[turns - 1] or math.inf)
         mean = statistics.fmean(times)
-        return Result(policy, len(times), self.refused, hit_rate, mean, p50, p90, p99, e2e_mean, rate)
+        tenants = {name: each.result(policy) for name, each in sorted(self.tenants.items()) if each.ended_at}
+        return Result(policy, len(times), self.refused, hit_rate, mean, p50, p90, p99, e2e_mean, rate, tenants)

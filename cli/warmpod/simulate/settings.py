@@ -73,7 +73,7 @@ class SimulateSettings(Setup):
     trace: Annotated[
         str,
         "A trace in JSON lines or CSV (- reads standard input), or a built-in workload: "
-        "shared-prefix, chat, agents, adapters, hot-prefix or unshared.",
+        "shared-prefix, chat, agents, adapters, hot-prefix, unshared or two-teams.",
         "positional",
         "stdin",
     ]
@@ -85,6 +85,7 @@ class SimulateSettings(Setup):
         int | None, "Tokens that each of a trace's hash_ids stands for. By default 512, or 16 in Alibaba's.", "positive"
     ] = None
     time_unit: Annotated[TimeUnit | None, "The unit of a trace's timestamps. By default its format's."] = None
+    tenants_file: Annotated[Path | None, "A router's tenants file. Its priorities and weights are used."] = None
     json: Annotated[bool, "Print one JSON object per policy, a line each."] = False
     plot: Annotated[Path | None, "Also draw latency against load, to this .png, .svg or .pdf file."] = None
     slo: Annotated[Goal | None, "A latency goal in seconds, such as ttft_p90=2, to search for. See --find."] = None

@@ -44,7 +44,7 @@ class Simulation:
         self.clock = Clock()
         self.tally = RunTotals(len(traffic.arrivals), goal)
         self._setup, self._policy = setup, policy
-        self._arrivals = traffic.arrivals
+        self._arrivals, self._shares = traffic.arrivals, traffic.shares()
         self._dice = random.Random(setup.seed)
         self._index = Index()
         self._pods: dict[str, SimulatedPod] = {}
@@ -111,7 +111,12 @@ class Simulation:
         keyed = KeyedPrompt(request.prompt_tokens, request.keys[: request.reusable_blocks].tobytes(), False, True)
         scores, stream = self._score(request), self._setup.stream
         submit = Submit(leg=number, adapter=arrival.adapter, prompt=keyed, scores=scores, stream=stream)
+        submit.tenant = self._shares.get(arrival.tenant)
         self._tell(self._dice.choice(self.routers), submit)
+
+    def _tallies(self, number: int) -> list[RunTotals]:
+        share = self._shares.get(self._arrivals[number].tenant)
+        return [self.tally, self.tally.tenants.setdefault(share.name, RunTotals(0))] if share else [self.tally]
 
     def _leave(self, number: int) -> None:
         del self._in_system[number]
@@ -134,7 +139,8 @@ class Simulation:
             elif isinstance(decision, Rescore):
                 self.clock.at(self.clock.now + decision.after_seconds, self._rescore, router, decision)
             else:
-                self.tally.refused += 1
+                for tally in self._tallies(decision.leg):
+                    tally.refused += 1
                 self._leave(decision.leg)
         if router.wake_at < self._wake_at.get(router, math.inf):
             self._wake_at[router] = router.wake_at
@@ -159,7 +165,8 @@ class Simulation:
             cached = sequence.cached_tokens or 0
             usage = Usage(sequence.prompt_length, sequence.output_length, cached)
             self._tell(router, messages.Finished(assignment.leg, usage))
-            self.tally.add(sequence.prompt_length, cached, first_token_at - arrived, clock.now - arrived, clock.now)
+            for tally in self._tallies(assignment.leg):
+                tally.add(sequence.prompt_length, cached, first_token_at - arrived, clock.now - arrived, clock.now)
             self._leave(assignment.leg)
 
         self._pods[assignment.pod].submit(Job(request, on_first_token, on_end))

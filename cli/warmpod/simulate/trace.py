@@ -38,8 +38,9 @@ def read_trace(
         follows = latest.get(session) if session else None
         if session:
             latest[session] = len(arrivals)
+        tenant = None if row.tenant in (None, "") else str(row.tenant)
         # An engine always samples one token.
-        arrival = Arrival(time, pieces.of(row), pieces.new(max(1, row.output_length)))
+        arrival = Arrival(time, pieces.of(row), pieces.new(max(1, row.output_length)), tenant=tenant)
         if follows is not None:
             before = arrivals[follows]
             think = time - before.time if row.think_ms is None else row.think_ms / 1000

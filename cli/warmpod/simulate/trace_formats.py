@@ -48,6 +48,7 @@ class TraceRow(msgspec.Struct, kw_only=True, gc=False):
     agent: Any = None
     """A session's sub-agents take their turns beside its own."""
     think_ms: _Time | None = None
+    tenant: int | str | None = None
     text_input: str | None = None
     """Set only if `input_length` was estimated from it."""
 

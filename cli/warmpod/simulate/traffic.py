@@ -1,9 +1,12 @@
 """Requests as the simulator takes them: shapes, with no text."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import NamedTuple
+
+from warmpod_router.scheduling.messages import TenantShare
+from warmpod_router.tenants.file import DEFAULT
 
 
 class Piece(NamedTuple):
@@ -21,6 +24,7 @@ class Arrival(NamedTuple):
     follows: int | None = None
     """The number of the turn before it. In a closed loop it comes `think_seconds` after that one ends."""
     think_seconds: float = 0.0
+    tenant: str | None = None
 
     @property
     def prompt_tokens(self) -> int:
@@ -34,6 +38,8 @@ class Traffic:
     """In order of time."""
     block_size: int
     """The largest block size that loses almost no hits."""
+    tenants: Mapping[str, TenantShare] = field(default_factory=dict)
+    """A tenant that is not listed gets the priority and weight of `default`."""
 
     @property
     def duration(self) -> float:
@@ -42,6 +48,16 @@ class Traffic:
     @property
     def has_sessions(self) -> bool:
         return any(arrival.follows is not None for arrival in self.arrivals)
+
+    def shares(self) -> dict[str | None, TenantShare]:
+        """By each arrival's `tenant`. Empty for traffic without tenants."""
+        names, default = {arrival.tenant for arrival in self.arrivals}, self.tenants.get(DEFAULT, TenantShare(DEFAULT))
+        if names == {None}:
+            return {}
+        return {
+            name: self.tenants.get(name or DEFAULT) or TenantShare(name or DEFAULT, default.priority, default.weight)
+            for name in names
+        }
 
     def cut_to(self, tokens: int) -> tuple["Traffic", int]:
         """The traffic with no request over `tokens`, and how many were cut. A prompt loses its end."""
@@ -55,4 +71,4 @@ class Traffic:
                     left -= prompt[-1].length
                 arrivals[number] = arrival._replace(prompt=tuple(prompt), output=Piece(arrival.output.id, output))
                 cut += 1
-        return Traffic(self.name, arrivals, self.block_size), cut
+        return replace(self, arrivals=arrivals), cut

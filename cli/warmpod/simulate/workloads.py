@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from warmpod.simulate.traffic import Arrival, Piece, Traffic
+from warmpod_router.scheduling.messages import TenantShare
 
 _BLOCK_SIZE = 128
 _SECONDS_PER_ANSWER_TOKEN = 0.03
@@ -89,9 +90,20 @@ def _unshared(dice: _Dice) -> Iterator[Session]:
         yield [Arrival(0.0, (dice.text(3000, 1.0),), dice.text(200))]
 
 
+def _two_teams(dice: _Dice) -> Iterator[Session]:
+    """Chats, and a batch team that alone offers more than the fleet can take."""
+    chats = _chat(dice)
+    while True:
+        if dice.random() < 0.03:
+            yield [turn._replace(tenant="chat") for turn in next(chats)]
+        else:
+            yield [Arrival(0.0, (dice.text(2000),), dice.text(100), tenant="batch")]
+
+
 class _Workload(NamedTuple):
     sessions: Callable[[_Dice], Iterator[Session]]
     sessions_per_second: float
+    tenants: tuple[TenantShare, ...] = ()
 
 
 WORKLOADS = {
@@ -101,6 +113,7 @@ WORKLOADS = {
     "adapters": _Workload(_adapters, 10.0),
     "hot-prefix": _Workload(_hot_prefix, 25.0),
     "unshared": _Workload(_unshared, 10.0),
+    "two-teams": _Workload(_two_teams, 70.0, (TenantShare("chat", priority=10),)),
 }
 
 
@@ -116,4 +129,4 @@ def generate(name: str, requests: int, seed: int) -> Traffic:
         start += dice.expovariate(workload.sessions_per_second)
         while future and future[0].time < start:
             arrivals.append(heapq.heappop(future))
-    return Traffic(name, arrivals[:requests], _BLOCK_SIZE)
+    return Traffic(name, arrivals[:requests], _BLOCK_SIZE, {tenant.name: tenant for tenant in workload.tenants})

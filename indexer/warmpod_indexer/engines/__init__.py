@@ -9,9 +9,19 @@ from warmpod_indexer.engines.vllm import Vllm
 from warmpod_indexer.engines.worker import WarmpodWorker
 from warmpod_indexer.pods import Catalog
 
-__all__ = ["ENGINES", "IDENTIFYING_PAGES", "STRIPPED_OPTIONS", "Engine", "by_owner", "by_pages", "listed_name"]
+__all__ = [
+    "ENGINES",
+    "IDENTIFYING_PAGES",
+    "PRIORITY_HEADERS",
+    "STRIPPED_OPTIONS",
+    "Engine",
+    "by_owner",
+    "by_pages",
+    "listed_name",
+]
 
 ENGINES: tuple[type[Engine], ...] = (Vllm, Sglang, LlamaCpp, WarmpodWorker)
+PRIORITY_HEADERS = tuple({engine.priority_header for engine in ENGINES if engine.priority_header})
 IDENTIFYING_PAGES = ("/metrics", "/kv_event_sources", "/server_info")
 """What `by_pages` goes by."""
 STRIPPED_OPTIONS = {field: option for engine in ENGINES for field, option in engine.stripped_options.items()}

@@ -60,6 +60,8 @@ class Engine:
     """The first of these that the pod has is its health check. Ollama has no `/health`."""
     own_routes: ClassVar[tuple[str, ...]] = ()
     """Inference routes that other engines lack. In a mixed fleet they go to this engine's pods."""
+    priority_header: ClassVar[str | None] = None
+    """A header with which a client could set its own priority."""
     metrics: ClassVar[MetricNames | None] = None
     load_path: ClassVar[str | None] = None
     """A route for `read_load`, which is asked when the pod has no `/metrics`."""
@@ -127,6 +129,10 @@ class Engine:
     @classmethod
     def selected_adapter(cls, model: str, fields: Mapping[str, object], catalog: Catalog) -> str | None:
         """The adapter that a request selects in a way of this engine's own, by its name in `/v1/models`."""
+        return None
+
+    def priority_value(self, priority: int, route: str) -> int | None:
+        """A tenant's priority, higher first, as the body's `priority`. None if the pod does not schedule by it."""
         return None
 
     def isolates(self, route: str) -> bool | None:

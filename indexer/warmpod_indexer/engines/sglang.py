@@ -55,6 +55,8 @@ class _ServerInfo(msgspec.Struct):
     page_size: int | None = None
     dp_size: int | None = None
     max_req_input_len: int | None = None
+    enable_priority_scheduling: bool | None = None
+    schedule_low_priority_values_first: bool | None = None
     uses_mamba_radix_cache: bool | None = None
     internal_states: list[_SchedulerState] = []
     kv_events: _KvEvents | msgspec.UnsetType | None = msgspec.UNSET
@@ -80,6 +82,9 @@ class Sglang(Engine):
         bind_rule="An endpoint with `*` or 0.0.0.0 binds, and any other connects.",
     )
 
+    priority_sign: int = 0
+    """1 if higher priorities go first, -1 if lower ones do, and 0 without priority scheduling."""
+
     @property
     def rendering(self) -> RenderingRules:
         return RENDERING
@@ -102,6 +107,8 @@ class Sglang(Engine):
             publishes=None if info.kv_events is msgspec.UNSET else source is not None,
             events=_event_config(source) if source and 1 <= source.dp_size <= MAX_RANKS else None,
             unannounced_state=_unannounced_state(info),
+            priority_sign=bool(info.enable_priority_scheduling)
+            * (-1 if info.schedule_low_priority_values_first else 1),
         )
 
     def is_tree_tier(self, medium: str) -> bool:
@@ -110,6 +117,9 @@ class Sglang(Engine):
     def adapter_model(self, base: str, adapter: str) -> str:
         """The base model would answer to the bare name."""
         return f"{base}:{adapter}"
+
+    def priority_value(self, priority: int, route: str) -> int | None:
+        return self.priority_sign * priority if self.priority_sign and route in _GENERATION_ROUTES else None
 
     def applies_adapters(self, route: str) -> bool:
         return route not in _ROUTES_WITHOUT_ADAPTERS

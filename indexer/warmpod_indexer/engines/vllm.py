@@ -34,6 +34,7 @@ _METRICS = MetricNames(
 )
 _LONGEST_LINE = 16_384
 _GENERATION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses")
+_ROUTES_WITH_PRIORITY = (*_GENERATION_ROUTES, "/v1/embeddings")
 
 
 def _rules(
@@ -83,6 +84,7 @@ class _EventSource(msgspec.Struct):
 @dataclass(frozen=True, kw_only=True)
 class Vllm(Engine):
     name = "vllm"
+    priority_header = "x-vllm-priority"
     own_routes = ("/version",)
     owner = "vllm"
     pages: ClassVar[tuple[str, ...]] = ("/version", "/kv_event_sources", "/metrics")
@@ -136,6 +138,10 @@ class Vllm(Engine):
 
     def adapter_model(self, base: str, adapter: str) -> str:
         return adapter
+
+    def priority_value(self, priority: int, route: str) -> int | None:
+        """Lower goes first. It does not tell its --scheduling-policy, and since 0.10 ignores a priority without one."""
+        return -priority if route in _ROUTES_WITH_PRIORITY and self.at_least(0, 10) else None
 
     def _honours_salt(self, route: str) -> bool | None:
         if route in _GENERATION_ROUTES:

@@ -10,7 +10,7 @@ from warmpod_indexer.keys import parse_token_ids
 from warmpod_indexer.prompt import TokenIds
 from warmpod_indexer.tokens import json_limits
 from warmpod_indexer.tokens.settings import RequestLimits
-from warmpod_proto.runtime.errors import ApiError
+from warmpod_proto.runtime.errors import ApiError, missing_model
 
 _DEFAULT_LIMITS = RequestLimits()
 _OUTPUT_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens")
@@ -182,7 +182,7 @@ def _model(model: object, default: str | None) -> str:
     if model in (None, "") and default is not None:
         return default
     if not model or not isinstance(model, str):
-        raise ApiError(400, "`model` must name a model.", param="model")
+        raise missing_model()
     return model
 
 

@@ -40,3 +40,7 @@ class ApiError(Exception):
 
 def model_not_found(model: str) -> ApiError:
     return ApiError(404, f"The model {model[:200]!r} does not exist.", code="model_not_found", param="model")
+
+
+def missing_model() -> ApiError:
+    return ApiError(400, "`model` must name a model.", param="model")

@@ -133,7 +133,7 @@ class GatewayExchange:
                     if leg.events.feed(data) and leg.events.has_output and leg.first_output_at is None:
                         leg.first_output_at = time.monotonic()
                 elif (
-                    context.route.body is BodyKind.PROMPT
+                    (context.route.body is BodyKind.PROMPT or leg.request.tenant)
                     and len(leg.document) < LONGEST_DOCUMENT_BYTES
                     and context.memory.try_add(len(data))
                 ):

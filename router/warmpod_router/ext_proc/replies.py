@@ -45,20 +45,19 @@ def response_headers(headers: Mapping[str, str], removed: Sequence[str]) -> pb.P
     return reply
 
 
-def no_content(headers: Mapping[str, str]) -> pb.ProcessingResponse:
+def immediate(status: int, body: object | None, headers: Mapping[str, str]) -> pb.ProcessingResponse:
     reply = pb.ProcessingResponse()
-    reply.immediate_response.status.code = 204
-    _set_headers(reply.immediate_response.headers, headers)
+    answer = reply.immediate_response
+    answer.status.code = status
+    if body is not None:
+        answer.body, headers = msgspec.json.encode(body), {"content-type": "application/json", **headers}
+    _set_headers(answer.headers, headers)
     return reply
 
 
 def refusal(error: ApiError, path: str, headers: Mapping[str, str]) -> pb.ProcessingResponse:
-    reply = pb.ProcessingResponse()
-    answer = reply.immediate_response
-    answer.status.code = error.status
-    answer.body = msgspec.json.encode(error.body(path))
-    answer.details = f"warmpod_{error.code or error.status}"
-    _set_headers(answer.headers, {"content-type": "application/json", **error.headers, **headers})
+    reply = immediate(error.status, error.body(path), {**error.headers, **headers})
+    reply.immediate_response.details = f"warmpod_{error.code or error.status}"
     return reply
 
 

@@ -1,7 +1,7 @@
 """The gRPC service that a gateway calls, with one stream for each request."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import grpc
 
@@ -13,7 +13,8 @@ from warmpod_router.ext_proc.endpoints import Endpoints
 from warmpod_router.ext_proc.exchange import GatewayExchange, GatewayLeft, Messages
 from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.protocol import cors
-from warmpod_router.protocol.routes import find_route
+from warmpod_router.protocol.models import list_models
+from warmpod_router.protocol.routes import MODELS, find_route
 
 _SERVICE = "envoy.service.ext_proc.v3.ExternalProcessor"
 _MESSAGE_OVERHEAD_BYTES = 2**20
@@ -44,7 +45,9 @@ class EndpointPicker(ExternalProcessorServicer):
         method, path = headers.get(":method", "POST"), _without_prefix(headers.get(":path", "").partition("?")[0])
         try:
             if cors.is_preflight(method, headers):
-                await context.write(replies.no_content(cors.preflight_headers(origins, headers)))
+                await context.write(replies.immediate(204, None, cors.preflight_headers(origins, headers)))
+            elif (listing := self._own_models(method, path, headers)) is not None:
+                await context.write(replies.immediate(200, listing, cors.answer_headers(origins, headers)))
             else:
                 await self._pipeline.serve(find_route(method, path), exchange)
                 await exchange.flush()
@@ -52,6 +55,13 @@ class EndpointPicker(ExternalProcessorServicer):
             await context.write(replies.refusal(error, path, cors.answer_headers(origins, headers)))
         except GatewayLeft:
             pass
+
+    def _own_models(self, method: str, path: str, headers: Mapping[str, str]) -> object | None:
+        """A pod would list all its models, so the list of a tenant that may use only some comes from here."""
+        tenant = (
+            self._pipeline.authenticator.authenticate(headers).tenant if (method, path) == ("GET", MODELS) else None
+        )
+        return list_models(self._pipeline.intake.fleet, tenant.may_use) if tenant and tenant.models else None
 
 
 def _without_prefix(path: str) -> str:

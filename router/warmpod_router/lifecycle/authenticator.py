@@ -3,43 +3,72 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from warmpod_indexer.engines import PRIORITY_HEADERS
 from warmpod_proto.runtime.errors import ApiError
-from warmpod_proto.runtime.security import BearerTokens
+from warmpod_router.settings import RouterSettings
+from warmpod_router.tenants.directory import TenantDirectory
+from warmpod_router.tenants.file import DEFAULT, Tenant
+
+_KEY_HEADERS = ("authorization", "x-api-key")
 
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    tenant: Tenant | None = None
+    """None on a router without tenants."""
+    label: str | None = None
+    """The tenant's name in metrics."""
     identity: str = field(default="", repr=False)
     """What tells it from other callers, if the router can. It owns the responses that it stores."""
     salt_key: str | None = field(default=None, repr=False)
-    """The secret from which its `cache_salt` is derived, if callers are kept apart."""
+    """The secret from which its `cache_salt` is derived, if it is kept apart."""
     hidden_headers: tuple[str, ...] = ()
     """Those of its headers that no pod may see."""
     headers_for_pod: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def may_use(self, model: str | None) -> bool:
+        return self.tenant is None or self.tenant.may_use(model)
 
 
 ANONYMOUS = Caller()
 
 
 class Authenticator:
-    def __init__(self, keys: BearerTokens | None, salt_by_key: bool, engine_key: str | None) -> None:
-        self._keys = keys
-        self._salt_by_key = salt_by_key
+    def __init__(self, settings: RouterSettings, engine_key: str | None) -> None:
+        self.tenants = TenantDirectory(settings)
+        self._settings = settings
         self._engine_headers = {"authorization": f"Bearer {engine_key}"} if engine_key else {}
 
     def authenticate(self, headers: Mapping[str, str]) -> Caller:
-        """Raises 401. Anthropic's clients send their key as `x-api-key`."""
-        authorization, api_key = headers.get("authorization"), headers.get("x-api-key")
-        if self._keys is not None:
-            # A key that the router has checked goes no further, and pods are shown the router's own.
-            if key := self._keys.match(authorization) or self._keys.match(f"Bearer {api_key or ''}"):
-                return Caller(
-                    key, key if self._salt_by_key else None, ("authorization", "x-api-key"), self._engine_headers
-                )
-        elif not self._salt_by_key:
+        """Raises 401."""
+        tenants, settings = self.tenants, self._settings
+        if not (tenants.has_keys or tenants.is_in_use or settings.salt_by_key):
             return ANONYMOUS
-        elif key := (authorization or "").partition(" ")[2].strip() or api_key:  # The pods check it, in this order.
-            return Caller(key, key)
-        problem = "The API key is not valid." if authorization or api_key else "An API key is needed."
-        message = f"{problem} Send it as 'Authorization: Bearer KEY'."
-        raise ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        # Anthropic's clients send their key as `x-api-key`. Pods read `Authorization` first.
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = [key for key in (bearer * (scheme.lower() == "bearer"), headers.get("x-api-key", "")) if key.strip()]
+        key, owner = next(
+            ((key, owner) for key in map(str.strip, offered) if (owner := tenants.by_key(key))), ("", None)
+        )
+        named = next(filter(None, (headers.get(name.text, "").strip() for name in settings.tenant_header)), None)
+        if settings.api_key_file and not (owner and owner.name == DEFAULT):
+            named = None  # The gateway has a key of its own, and no other caller's header counts.
+        if owner is None:
+            key = offered[0].strip() if offered else ""  # The pods check it.
+            if (tenants.has_keys and not named) or (settings.salt_by_key and not key):
+                raise _unauthorized(has_tried=any(name in headers for name in _KEY_HEADERS))
+        # A key that the router has checked goes no further, and pods are shown the router's own.
+        hidden, for_pod = (_KEY_HEADERS, self._engine_headers) if owner else ((), {})
+        identity, salt_key = key if owner or settings.salt_by_key else "", key if settings.salt_by_key else None
+        if not tenants.is_in_use:
+            return Caller(None, None, identity, salt_key, hidden, for_pod)
+        tenant = tenants.by_name(named) if named else owner or tenants.by_name(DEFAULT)
+        identity += f"\n{tenant.name}" if settings.tenant_header else ""
+        salt_key = tenants.salt_key(tenant) or salt_key
+        return Caller(tenant, tenants.label(tenant), identity, salt_key, hidden + PRIORITY_HEADERS, for_pod)
+
+
+def _unauthorized(has_tried: bool) -> ApiError:
+    problem = "The API key is not valid." if has_tried else "An API key is needed."
+    message = f"{problem} Send it as 'Authorization: Bearer KEY'."
+    return ApiError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})

@@ -24,6 +24,10 @@ class MemoryBudget:
     def used(self) -> int:
         return self.reserved + self._kept_bytes()
 
+    @property
+    def is_nearly_full(self) -> bool:
+        return self.used > _BULK_SHARE * self.limit
+
     def exhausted(self) -> ApiError:
         message = f"Requests in progress fill the router's {self.limit} bytes (--max-buffered-bytes)."
         return try_later(429, "buffers_full", message)

@@ -19,8 +19,9 @@ from warmpod_router.lifecycle.authenticator import ANONYMOUS, Caller
 from warmpod_router.lifecycle.budget import Reservation
 from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_status
 from warmpod_router.protocol.events import EventStream, document_error_status
-from warmpod_router.protocol.routes import Route
+from warmpod_router.protocol.routes import BodyKind, Route
 from warmpod_router.scheduling.messages import Assignment, Submit, Usage
+from warmpod_router.tenants.usage import UsedTokens
 
 REQUEST_ID_HEADER = "x-request-id"
 RANK_HEADER = "x-data-parallel-rank"
@@ -99,7 +100,16 @@ class RequestContext:
     is_stored: bool = False
     """Whether its pod may store the response, for later requests to name."""
     is_background: bool = False
+    is_followed: bool = False
+    """Whether its pod goes on generating after the answer, and is polled."""
     keeps_own_id: bool = False
+    has_own_priority: bool = False
+    is_admitted: bool = False
+    held_seconds: float = 0.0
+    charged_tokens: int = 0
+    """What has been taken from the tenant's tokens a minute, before its end."""
+    used_tokens: UsedTokens | None = None
+    """Set at the end, if a pod served it."""
     prompts: GroupPrompts = field(default_factory=list)
     """Kept only while the index may have to be told or asked of them."""
     cors_headers: Mapping[str, str] = field(default_factory=dict)
@@ -113,6 +123,11 @@ class RequestContext:
     def is_replayed(self) -> bool:
         """Whether its stream comes from a response's store. Each event then goes to the client at once."""
         return self.is_background or self.route.response_id is not None
+
+    @property
+    def guessed_tokens(self) -> int:
+        """For a request whose prompt was not read. The size of a form says nothing of its tokens."""
+        return self.request.size_hint if self.route.body is not BodyKind.FORM else 0
 
     def prompt_for(self, pod: str) -> Prompt | None:
         return next((prompt for prompt, pods in self.prompts if pods is None or pod in pods), None)
@@ -168,6 +183,7 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
     """Where a request went, and how it ended. It holds no prompt text."""
 
     request_id: str
+    tenant: str | None = None
     model: str | None
     pod: str | None = None
     rank: int = 0
@@ -178,6 +194,10 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
     predicted_tokens: int = 0
     cached_tokens: int | None = None
     """What the engine reported, if it did."""
+    output_tokens: int | None = None
+    is_estimate: bool | None = None
+    """Whether the engine reported no token counts, so that they are the router's own."""
+    held_seconds: float = 0.0
     first_byte_seconds: float | None = None
     seconds: float
     ended_at: float | None = None
@@ -193,6 +213,9 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
             error=context.refusal,
             seconds=seconds,
         )
+        record.tenant, record.held_seconds = context.caller.label, context.held_seconds
+        if used := context.used_tokens:
+            record.output_tokens, record.is_estimate = used.output.tokens, used.output.is_estimate
         for leg in context.legs[-1:]:
             record.pod, record.rank = leg.pod.id, leg.assignment.rank
             # The engine's count is the true one, and is the only one for a prompt that was not tokenized.

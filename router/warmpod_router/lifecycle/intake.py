@@ -13,6 +13,7 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
+from warmpod_proto.runtime.errors import missing_model, model_not_found
 from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
 from warmpod_router.lifecycle.watchdog import Watch
 from warmpod_router.live.models import ModelDirectory
@@ -62,10 +63,15 @@ class Intake:
                 request.model = bodies.form_model(context.body)
             case BodyKind.JSON:
                 request.model = context.own_model = await self.tokenizers.parse_model(context.body)
+                context.has_own_priority = b'"priority"' in context.body
                 await _edit(context)
             case BodyKind.PROMPT:
                 parsed = await self._parse_prompt(context)
                 stored_id = parsed.fields["previous_response_id"] if parsed.continues_stored_response else None
+        if route.body is not BodyKind.NONE and not context.caller.may_use(request.model):
+            request.model = request.model or self._default_model(context)
+            if not context.caller.may_use(request.model):
+                raise model_not_found(request.model) if request.model else missing_model()
         if context.caller.salt_key is not None and route.body is not BodyKind.NONE:
             request.must_isolate = request.salted = True
         request.route, request.size_hint = route.name, len(context.body) // _BYTES_PER_TOKEN * route.runs_model
@@ -79,12 +85,13 @@ class Intake:
         return parsed
 
     async def _parse_prompt(self, context: RequestContext) -> InferenceRequest:
-        parsed = await self.tokenizers.parse(context.route.name, context.body, self.models.only_model())
+        parsed = await self.tokenizers.parse(context.route.name, context.body, self._default_model(context))
         context.memory.add(parsed.parsed_bytes - _PARSED_BYTES_PER_BYTE * len(context.body))
         request, fields = context.request, parsed.fields
         request.model, request.stream, request.max_tokens = parsed.model, parsed.stream, parsed.max_tokens
         request.salted = bool(parsed.salt)
         context.own_model = own_model if isinstance(own_model := fields.get("model"), str) else parsed.model
+        context.has_own_priority = "priority" in fields
         context.is_batch = len(parsed.prompts) > 1
         context.has_choices = type(choices := fields.get("n")) is int and choices > 1
         if context.route.name == RESPONSES and fields.get("store") is not False:
@@ -96,6 +103,10 @@ class Intake:
                 parsed.salt = fields["cache_salt"] = salt
             parsed.body = context.body
         return parsed
+
+    def _default_model(self, context: RequestContext) -> str | None:
+        tenant = context.caller.tenant
+        return min(tenant.models) if tenant and tenant.models and len(tenant.models) == 1 else self.models.only_model()
 
     async def _await_first_checks(self) -> None:
         if not self.fleet.ready():

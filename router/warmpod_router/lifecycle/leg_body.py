@@ -26,4 +26,9 @@ def _changes_for(pod: Pod, context: RequestContext) -> dict[str, object]:
         name = pod.engine.adapter_model(pod.models.names[0], adapter)
         if name and name != context.own_model:
             changes["model"] = name
+    if (tenant := context.caller.tenant) is not None:
+        # A priority that the client set is replaced, also where the router passes none on.
+        priority = pod.engine.priority_value(tenant.priority, context.route.name)
+        if priority is not None or context.has_own_priority:
+            changes["priority"] = priority or 0
     return changes

@@ -14,17 +14,19 @@ from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_proto.runtime.tasks import BackgroundTasks
+from warmpod_router.lifecycle.admission import Admission
 from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext, RequestRecord
 from warmpod_router.lifecycle.metrics import PodCounts, RouterMetrics
 from warmpod_router.lifecycle.predictions import PredictionChecker
+from warmpod_router.lifecycle.token_counts import used_tokens
 from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_silence
 from warmpod_router.live.background import wait_for_response
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.live.responses import ResponseDirectory
-from warmpod_router.protocol.routes import BodyKind
 from warmpod_router.protocol.usage import read_response, read_usage
 from warmpod_router.scheduling.messages import Finished, FirstToken, Usage
+from warmpod_router.tenants.usage import TenantUsage
 
 log = logging.getLogger(__name__)
 faults = ThrottledLog(__name__)
@@ -41,12 +43,13 @@ class Outcomes:
     metrics: RouterMetrics
     responses: ResponseDirectory
     tasks: BackgroundTasks
+    admission: Admission
+    tenant_usage: TenantUsage
     keep: Callable[[RequestRecord, Sequence[Leg]], None]
     log_requests: bool
 
     def __post_init__(self) -> None:
         self._predictions = PredictionChecker(self.fleet, self.scorer, self.metrics)
-        self.in_background = 0
         self.fleet.subscribe(self._on_change)
 
     @contextmanager
@@ -88,7 +91,15 @@ class Outcomes:
     def learn(self, context: RequestContext) -> None:
         if context.legs:
             self._end_last_leg(context, context.legs[-1])
+        if not context.is_followed:
+            self._release(context)
         record = RequestRecord.of(context, time.monotonic())
+        if record.tenant is not None:
+            first_token = record.first_byte_seconds if context.request.stream else None
+            refusal = None if context.legs or record.status == CLIENT_LEFT else record.error or "invalid_request"
+            self.tenant_usage.add_request(
+                record.tenant, self._label(context), record.held_seconds, first_token, refusal
+            )
         self.metrics.ended(context, record)
         self.keep(record, context.legs)
         level = logging.INFO if self.log_requests else logging.DEBUG
@@ -125,9 +136,9 @@ class Outcomes:
         is_unfinished = context.is_background and leg.has_begun and not (leg.events and leg.events.concluded())
         if is_unfinished and (response_id := _response_id(leg)):
             leg.document = b""
-            self.in_background += 1
+            context.is_followed = True
             self.tasks.start(self._follow(context, leg, response_id))
-        elif failure is None and context.route.body is BodyKind.PROMPT:
+        elif leg.has_begun and context.route.runs_model and (leg.request.prompt or leg.request.tenant):
             self._finish(context, leg, read_usage(leg.document) if leg.events is None else leg.events.usage())
         else:
             self._finish(context, leg, None)
@@ -139,13 +150,27 @@ class Outcomes:
 
     async def _follow(self, context: RequestContext, leg: Leg, response_id: str) -> None:
         self._finish(context, leg, await wait_for_response(self.fleet, leg.pod, response_id))
-        self.in_background -= 1
+        self._release(context)
 
     def _finish(self, context: RequestContext, leg: Leg, usage: Usage | None) -> None:
         # A batch reports a sum over prompts, of which only one was scored.
-        if usage is not None and leg.request.prompt is not None and not context.is_batch:
+        if usage is not None and leg.failure is None and leg.request.prompt is not None and not context.is_batch:
             leg.usage = self._predictions.check(leg, usage, context.has_choices)
-        self.driver.send(Finished(leg.request.leg, leg.usage, served=leg.failure is None or leg.has_begun))
+        served = leg.failure is None or leg.has_begun
+        if served and context.route.runs_model:
+            context.used_tokens = used_tokens(context, leg, leg.usage or usage)
+        output = context.used_tokens.output.tokens if context.used_tokens else None
+        self.driver.send(Finished(leg.request.leg, leg.usage, served, output))
+
+    def _release(self, context: RequestContext) -> None:
+        self.admission.release(context)
+        if context.caller.label is not None and context.used_tokens:
+            self.tenant_usage.add_tokens(context.caller.label, self._label(context), context.used_tokens)
+
+    def _label(self, context: RequestContext) -> str:
+        """A client can ask for any name, so only one that a pod serves becomes a label."""
+        model = context.request.model
+        return model if model and (context.legs or self.fleet.knows(model)) else ""
 
     def _count_failure(self, context: RequestContext, leg: Leg, failure: Failure) -> None:
         pod, leg.is_blamed = leg.pod.id, failure.verdict is not Verdict.ABORTED

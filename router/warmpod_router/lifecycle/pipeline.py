@@ -3,12 +3,14 @@
 import asyncio
 import itertools
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.tracing import Tracer
+from warmpod_router.lifecycle.admission import Admission
 from warmpod_router.lifecycle.authenticator import Authenticator
 from warmpod_router.lifecycle.budget import MemoryBudget, Reservation
 from warmpod_router.lifecycle.context import REQUEST_ID_HEADER, Exchange, Leg, RequestContext, request_id
@@ -20,21 +22,19 @@ from warmpod_router.lifecycle.verdict import Verdict, stalled_client
 from warmpod_router.lifecycle.watchdog import Stalled, Watchdog
 from warmpod_router.live.driver import Driver
 from warmpod_router.protocol import cors
-from warmpod_router.protocol.errors import out_of_cpu, try_later
+from warmpod_router.protocol.errors import held_too_long, lost_place, queue_full
 from warmpod_router.protocol.routes import Route
 from warmpod_router.scheduling.messages import Rejection, Submit
 from warmpod_router.settings import RouterSettings
 
 _MOST_LEGS = 3
-# Only so many requests start in one pass of the event loop, so that health checks and events keep up in a burst.
-_STARTS_AT_ONCE = 16
-_LONGEST_BACKLOG_SECONDS = 5.0
 
 
 @dataclass(kw_only=True)
 class Pipeline:
     settings: RouterSettings
     authenticator: Authenticator
+    admission: Admission
     budget: MemoryBudget
     intake: Intake
     prompts: PromptScorer
@@ -45,21 +45,22 @@ class Pipeline:
     in_flight: int = 0
     draining: bool = False
     _leg_ids: "itertools.count[int]" = field(default_factory=itertools.count)
-    _starts: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_STARTS_AT_ONCE))
 
     async def serve(self, route: Route, exchange: Exchange) -> None:
         """Takes one request from its headers to its last byte."""
         context, intake = self._begin(route, exchange), self.intake
         try:
             context.caller = self.authenticator.authenticate(exchange.headers)
-            self._admit(exchange)
+            self.admission.admit(context)
+            exchange.accept()
             with self.watchdog.watch() as watch:
                 await intake.read(context, exchange, watch)
-                await self._wait_for_cpu()
+                await self.admission.wait_for_cpu()
                 with self.outcomes.deciding(context):
                     async with intake.room_to_parse(context):
                         await self.prompts.tokenize(context, await intake.parse(context))
                     await self.prompts.score(context)
+                self.admission.charge_prompt(context)
                 await self._schedule(context, context.request, exchange)
             leg = await self._send(context, exchange)
             await exchange.relay(context, leg)
@@ -88,19 +89,6 @@ class Pipeline:
         context.cors_headers = cors.answer_headers(self.settings.cors_origin, exchange.headers)
         return context
 
-    def _admit(self, exchange: Exchange) -> None:
-        if self.in_flight + self.outcomes.in_background > (limit := self.settings.max_in_flight):
-            message = f"The router is at its limit of {limit} requests in progress (--max-in-flight)."
-            raise try_later(429, "too_many_requests", message)
-        exchange.accept()
-
-    async def _wait_for_cpu(self) -> None:
-        since = time.monotonic()
-        async with self._starts:
-            if time.monotonic() - since > _LONGEST_BACKLOG_SECONDS:
-                raise out_of_cpu()
-            await next_stage()
-
     async def _schedule(self, context: RequestContext, request: Submit, exchange: Exchange) -> None:
         """Adds a leg, which ends the one before it, or raises `ApiError`."""
         subset, reachable = context.request.subset, exchange.reachable()
@@ -108,12 +96,20 @@ class Pipeline:
             subset = reachable if subset is None else subset & reachable
         avoided = request.avoided | self.outcomes.outliers.pods_that_failed(context.body_hash)
         request = replace(request, leg=next(self._leg_ids), subset=subset, avoided=avoided)
-        match await self.driver.schedule(request, context.prompt_for):
+        started = time.monotonic()
+        try:
+            # The scheduler bounds a hold only without tenants.
+            async with asyncio.timeout(self.settings.first_byte_timeout) if request.tenant else nullcontext():
+                decision = await self.driver.schedule(request, context.prompt_for)
+        except TimeoutError:
+            raise held_too_long(self.settings.first_byte_timeout) from None
+        finally:
+            context.held_seconds += time.monotonic() - started
+        match decision:
             case Rejection(retry_after=None):
                 raise self.intake.models.ineligible(request)
-            case Rejection(retry_after=int(seconds)):
-                message = f"The pods are busy, and {self.settings.max_held} requests wait in the router (--max-held)."
-                raise try_later(429, "overloaded", message, seconds)
+            case Rejection(retry_after=int(seconds), displaced=displaced):
+                raise lost_place(seconds) if displaced else queue_full(self.settings.max_held, seconds)
             case assignment, pod:
                 self.outcomes.begin_leg(context, Leg(request, assignment, pod))
 

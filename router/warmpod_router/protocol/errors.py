@@ -26,6 +26,21 @@ def _beyond_engines(code: str, cause: str, engines: Iterable[str]) -> ApiError:
     return ApiError(501, f"{cause} Engines: {', '.join(sorted(set(engines))[:3])}.", code=code)
 
 
+def queue_full(max_held: int, seconds: int) -> ApiError:
+    message = f"The pods are busy, and {max_held} requests wait in the router (--max-held)."
+    return try_later(429, "overloaded", message, seconds)
+
+
+def lost_place(seconds: int) -> ApiError:
+    message = "The router is full, and this request's place went to a tenant of higher priority or with less in flight."
+    return try_later(429, "displaced", message, seconds)
+
+
+def held_too_long(seconds: float) -> ApiError:
+    message = f"Other tenants' requests kept the pods busy for {seconds:g} s (--first-byte-timeout)."
+    return try_later(429, "held_too_long", message, 60)
+
+
 def out_of_descriptors() -> ApiError:
     return try_later(429, "out_of_descriptors", "The router is out of file descriptors. Raise its limit (ulimit -n).")
 

@@ -29,11 +29,22 @@ _ERROR_STATUSES = {
 
 
 class EventStream:
-    __slots__ = ("_last", "_last_usage", "_opening_usage", "error_status", "has_output", "response_id", "unfinished")
+    __slots__ = (
+        "_last",
+        "_last_usage",
+        "_opening_usage",
+        "error_status",
+        "has_output",
+        "output_events",
+        "response_id",
+        "unfinished",
+    )
 
     def __init__(self) -> None:
         self.unfinished = b""
         self.has_output = False
+        self.output_events = 0
+        """The events since the first output. Engines send about one for each token."""
         self.response_id: str | None = None
         self.error_status: int | None = None
         """The status that an error event stands for. Engines send 200 before they know how a request will go."""
@@ -50,6 +61,7 @@ class EventStream:
             self._inspect(data)
         if b'_tokens"' in data or b'"cache_n"' in data:
             self._last_usage = data
+        self.output_events += self.has_output and data.count(b"data:")
         self._last = data
         return data
 
@@ -62,6 +74,9 @@ class EventStream:
         """Whether the latest event is one with which an engine ends its answer."""
         event = (self._last + self.unfinished).replace(b"\r\n", b"\n").rstrip().rpartition(b"\n\n")[2]
         return event.startswith(_LAST_EVENTS)
+
+    def estimated_output_tokens(self) -> int:
+        return max(int(self.has_output), self.output_events - self.concluded())
 
     def usage(self) -> Usage | None:
         lines = [line for line in _data_lines(self._last_usage) if b'_tokens"' in line or b'"cache_n"' in line]

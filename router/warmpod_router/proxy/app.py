@@ -60,6 +60,7 @@ class Proxy:
             return web.Response(status=200 if self.fleet.serving(None) and not self.pipeline.draining else 503)
         if path != MODELS and not path.startswith(f"{MODELS}/"):
             return None
-        self.pipeline.authenticator.authenticate(request.headers)
-        name = path.removeprefix(MODELS)[1:]
-        return json_response(describe_model(self.fleet, name) if path != MODELS else list_models(self.fleet))
+        may_use = self.pipeline.authenticator.authenticate(request.headers).may_use
+        if path == MODELS:
+            return json_response(list_models(self.fleet, may_use))
+        return json_response(describe_model(self.fleet, path.removeprefix(f"{MODELS}/"), may_use))

@@ -110,6 +110,8 @@ class FleetScheduler:
                 self._shares.refund(request.leg)
                 return [Rejection(request.leg, self._retry_after(now))]
             decisions.append(self._displace(last, now))
+        if not self.policy.moves_held_legs:
+            self.ledger.note_chosen(ranked[0].target)
         self.queue.add(HeldLeg(match, ranked[0], now, now, place), now + delay)
         self.wake_at = min(self.wake_at, now + delay)
         return decisions
@@ -149,8 +151,9 @@ class FleetScheduler:
     def _reprice(self, held: HeldLeg, now: float) -> list[Decision]:
         match, last = held.match, held.best.target
         eligible = self.eligible(match.request)
-        targets = self.policy.shortlist(match, eligible)
-        if last.pod in eligible and not last.removed and last not in targets:
+        may_stay = last.pod in eligible and not last.removed
+        targets = self.policy.shortlist(match, eligible) if self.policy.moves_held_legs or not may_stay else []
+        if may_stay and last not in targets:
             targets.append(last)
         ranked = [candidate for _, candidate in self._price(match, match.candidates(targets, now), held.place, now)]
         if not ranked:
@@ -182,6 +185,8 @@ class FleetScheduler:
         best, request = ranked[0], match.request
         match = match.seen_by(best.target.pod)
         target, score = best.target, best.score
+        if not held or self.policy.moves_held_legs:
+            self.ledger.note_chosen(target)
         entry = self.ledger.open(match, best, max(match.best_hit(eligible), *[each.predicted for each in ranked]), now)
         if charge := self._shares.charges.get(request.leg):
             self._shares.start(request.leg)

@@ -3,7 +3,7 @@
 import operator
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 
 import msgspec
@@ -22,7 +22,7 @@ from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.scheduling.state.account import TokenAccount
 from warmpod_router.scheduling.state.ledger import Ledger
-from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary, TargetTotals, by_target
+from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary, TargetTotals, TenantTotals, merged
 from warmpod_router.status.page import Page
 
 _WINDOWS = (120, 900, 7200)
@@ -65,6 +65,12 @@ class RefusalRow(msgspec.Struct, gc=False):
     requests: int
 
 
+class TenantRow(msgspec.Struct, gc=False):
+    tenant: str
+    model: str | None
+    used: TenantTotals
+
+
 class StatusReport(msgspec.Struct, kw_only=True):
     version: str
     policy: str
@@ -79,6 +85,8 @@ class StatusReport(msgspec.Struct, kw_only=True):
     steps: list[Summary]
     token_account: TokenAccount
     refusals: list[RefusalRow]
+    tenants: list[TenantRow]
+    in_flight_by_tenant: Mapping[str, int]
     pods: list[PodRow]
     decisions: list[RequestRecord]
 
@@ -92,9 +100,11 @@ class StatusBoard:
         ledger: Ledger,
         outliers: OutlierDetector,
         models: ModelDirectory,
+        in_flight_by_tenant: Callable[[], Mapping[str, int]],
     ) -> None:
         self._policy, self._fleet, self._scorer = policy, fleet, scorer
         self._ledger, self._outliers, self._models = ledger, outliers, models
+        self._in_flight_by_tenant = in_flight_by_tenant
         self._version = version("warmpod")
         self._started = time.monotonic()
         self._histories = Histories(_WINDOWS)
@@ -132,6 +142,7 @@ class StatusBoard:
         steps, totals = self._histories.steps(window, now), RequestTotals()
         for step in steps:
             totals.absorb(step)
+        tenants = merged(TenantTotals, [step.tenants for step in steps])
         return StatusReport(
             version=self._version,
             policy=self._policy,
@@ -145,7 +156,9 @@ class StatusBoard:
             steps=[step.summary() for step in steps],
             token_account=totals.account,
             refusals=[RefusalRow(*refusal, count) for refusal, count in totals.refusals.most_common()],
-            pods=self._rows(indexed, by_target(steps)),
+            tenants=[TenantRow(*key, used) for key, used in tenants.items()],
+            in_flight_by_tenant=self._in_flight_by_tenant(),
+            pods=self._rows(indexed, merged(TargetTotals, [step.targets for step in steps])),
             decisions=list(self._recent),
         )
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -16,7 +16,9 @@ STEPS = 60
 # Latencies are counted in bins that grow by 5%, from 0.1 ms up.
 _SHORTEST, _GROWTH = 1e-4, 1.05
 _MOST_REFUSAL_KINDS = 24
+_REFUSALS_OF_SERVED_MODELS = ("overloaded", "displaced", "held_too_long", "tenant_tokens_per_minute")
 
+_Key = TypeVar("_Key")
 _Counts = TypeVar("_Counts", bound=msgspec.Struct)
 Refusal = tuple[int, str | None, str | None]
 """A status, an error code, and the model that was asked for."""
@@ -45,6 +47,32 @@ class TargetTotals(msgspec.Struct, gc=False):
     unchecked: int = 0
 
 
+class TenantTotals(msgspec.Struct, gc=False):
+    requests: int = 0
+    refused: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    estimates: int = 0
+    """Answers whose tokens the router estimated."""
+    held_seconds: float = 0.0
+    streams: int = 0
+    first_token_seconds: float = 0.0
+
+    def add(self, record: RequestRecord) -> None:
+        self.requests += 1
+        self.refused += record.pod is None and record.status != 499
+        self.held_seconds += record.held_seconds
+        if record.output_tokens is not None:
+            self.prompt_tokens += record.prompt_tokens
+            self.cached_tokens += record.hit_tokens
+            self.output_tokens += record.output_tokens
+            self.estimates += bool(record.is_estimate)
+        if record.first_byte_seconds is not None:
+            self.streams += 1
+            self.first_token_seconds += record.first_byte_seconds
+
+
 def added(kind: type[_Counts], parts: Iterable[_Counts]) -> _Counts:
     return kind(*map(sum, zip(*map(astuple, parts), strict=True)))
 
@@ -56,9 +84,17 @@ class RequestTotals:
     refusals: Counter[Refusal] = field(default_factory=Counter)
     account: TokenAccount = field(default_factory=TokenAccount)
     targets: defaultdict[tuple[str, int], TargetTotals] = field(default_factory=lambda: defaultdict(TargetTotals))
+    tenants: defaultdict[tuple[str, str | None], TenantTotals] = field(
+        default_factory=lambda: defaultdict(TenantTotals)
+    )
+    """By tenant and model."""
 
     def add(self, record: RequestRecord) -> None:
         counts, reported = self.counts, record.cached_tokens
+        if record.tenant is not None:
+            # Clients choose the names of models that no pod serves.
+            is_served = record.pod is not None or record.error in _REFUSALS_OF_SERVED_MODELS
+            self.tenants[record.tenant, record.model if is_served else None].add(record)
         counts["requests"] += 1
         if record.status >= 400:
             counts["errors"] += record.status >= 500 or record.status == 429
@@ -80,7 +116,7 @@ class RequestTotals:
             target.unchecked += reported is None
 
     def absorb(self, other: "RequestTotals") -> None:
-        """Adds all but the targets, which are many."""
+        """Adds all but the targets and the tenants, which are many."""
         self.counts.update(other.counts)
         self.latencies.update(other.latencies)
         self.account = added(TokenAccount, (self.account, other.account))
@@ -108,12 +144,12 @@ class RequestTotals:
         return None
 
 
-def by_target(steps: Sequence[RequestTotals]) -> dict[tuple[str, int], TargetTotals]:
+def merged(kind: type[_Counts], tables: Iterable[Mapping[_Key, _Counts]]) -> dict[_Key, _Counts]:
     parts = defaultdict(list)
-    for step in steps:
-        for target, totals in step.targets.items():
-            parts[target].append(totals)
-    return {target: added(TargetTotals, totals) for target, totals in parts.items()}
+    for table in tables:
+        for key, totals in table.items():
+            parts[key].append(totals)
+    return {key: added(kind, totals) for key, totals in parts.items()}
 
 
 class Histories:
@@ -141,4 +177,6 @@ class Histories:
             (step := steps[-1][1]).absorb(self._totals)
             for target, totals in self._totals.targets.items():
                 step.targets[target] = added(TargetTotals, (step.targets[target], totals))
+            for tenant, used in self._totals.tenants.items():
+                step.tenants[tenant] = added(TenantTotals, (step.tenants[tenant], used))
         self._second, self._totals = int(now), RequestTotals()

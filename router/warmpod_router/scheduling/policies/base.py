@@ -11,6 +11,9 @@ class Policy(ABC):
     terms: tuple[str, ...] = ()
     """The names of the numbers that `price` gives for a candidate, as an explanation shows them."""
 
+    moves_held_legs = False
+    """Whether a held leg is priced again, and may change its target. That takes a `price` that weighs `ahead`."""
+
     @abstractmethod
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         """The terms of each candidate's cost. The lowest sum wins, and a tie goes to the one chosen longest ago."""

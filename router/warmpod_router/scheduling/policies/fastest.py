@@ -42,6 +42,7 @@ _LONGEST_DELAY = 0.25
 
 
 class Fastest(Policy):
+    moves_held_legs = True
     terms = ("wait", "prefill", "adapter", "lost_hit", "stall", "decode", "memory", "balance")
 
     def shortlist(self, match: PrefixMatch, eligible: Collection[str]) -> list[Target]:

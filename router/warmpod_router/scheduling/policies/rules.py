@@ -23,7 +23,7 @@ class LeastLoad(Policy):
         return match.promising(eligible)
 
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
-        return [(each.target.running,) for each in candidates]
+        return [(_running(each),) for each in candidates]
 
 
 class LongestPrefix(LeastLoad):
@@ -32,7 +32,7 @@ class LongestPrefix(LeastLoad):
     terms = ("new_tokens", "load")
 
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
-        return [(match.tokens - each.cached, 1 - 1 / (1 + each.target.running)) for each in candidates]
+        return [(match.tokens - each.cached, 1 - 1 / (1 + _running(each))) for each in candidates]
 
 
 class Threshold(Policy):
@@ -90,8 +90,12 @@ class Product(Policy):
         return [(_to_prefill(match, each) * (_in_flight(each) + 1),) for each in candidates]
 
 
+def _running(candidate: Candidate) -> int:
+    return candidate.target.running + candidate.ahead.requests
+
+
 def _in_flight(candidate: Candidate) -> int:
-    return candidate.target.in_flight + candidate.target.peers.in_flight
+    return candidate.target.in_flight + candidate.target.peers.in_flight + candidate.ahead.requests
 
 
 def _to_prefill(match: PrefixMatch, candidate: Candidate) -> int:

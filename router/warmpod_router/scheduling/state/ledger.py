@@ -22,7 +22,7 @@ class Ledger:
         self._pools: dict[str, Pool] = {}
         self._meters: dict[Target, SpeedMeter] = {}
         self._with_peers: list[Target] = []
-        self._legs_sent = 0
+        self._choices = 0
 
     def targets(self) -> list[Target]:
         return list(self._meters)
@@ -51,8 +51,10 @@ class Ledger:
         self._pools = {name: pool for name, pool in self._pools.items() if pool.targets}
         return [*gone, *self.pods.get(change.pod, {}).values()]
 
+    def note_chosen(self, target: Target) -> None:
+        self._choices = target.last_chosen = self._choices + 1
+
     def open(self, match: PrefixMatch, chosen: Candidate, best_hit: int, now: float) -> LedgerEntry:
-        self._legs_sent = chosen.target.last_chosen = self._legs_sent + 1
         entry = LedgerEntry(match, chosen, best_hit, self._meters[chosen.target], self.memory, now)
         self.entries[match.request.leg] = entry
         return entry

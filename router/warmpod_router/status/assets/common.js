@@ -9,6 +9,7 @@ const view = {
   sort: 1,
   descending: false,
   pods: 16,
+  tenants: 8,
   refusals: 8,
   decisions: 8,
   hover: {},

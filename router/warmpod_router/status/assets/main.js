@@ -8,6 +8,7 @@ function show() {
   showWarnings();
   showCharts();
   showAccount();
+  showTenants();
   showPods();
   $("#refusals").hidden = !refusals.length;
   $("#refusals .title .dim").textContent = inWindow();
@@ -69,6 +70,7 @@ async function poll(byTimer) {
 
 for (const [id, columns] of [
   ["pods", POD_COLUMNS],
+  ["tenants", TENANT_COLUMNS],
   ["refusals", REFUSAL_COLUMNS],
   ["decisions", DECISION_COLUMNS],
 ]) {

@@ -87,12 +87,16 @@ const REASONS = {
   body_too_large: "The body is over --max-body-bytes",
   buffers_full: "--max-buffered-bytes is reached",
   context_length_exceeded: "The prompt is over --max-prompt-tokens",
+  displaced: "The router is full, and another tenant took its place",
+  held_too_long: "It was held for --first-byte-timeout",
   invalid_api_key: "No API key, or a wrong one",
   model_not_found: "No pod lists this model",
   no_pod: "No healthy pod serves this model",
   out_of_descriptors: "The router is out of file descriptors",
   overloaded: "The pods are busy, and --max-held is reached",
   router_overloaded: "The router is short of CPU",
+  tenant_max_in_flight: "A tenant is at its max-in-flight",
+  tenant_tokens_per_minute: "A tenant is at its tokens-per-minute",
   too_many_requests: "--max-in-flight is reached",
 };
 const reasonOf = (code) => REASONS[code] ?? code?.replaceAll("_", " ") ?? "The request is not valid";
