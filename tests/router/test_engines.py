@@ -7,6 +7,7 @@ import time
 import pytest
 from aiohttp import web
 
+from tests.router.test_ext_proc import gateway
 from tests.router.test_with_events import BLOCK, COMPLETIONS, completion, is_heard, store
 from tests.support import recordings
 from tests.support.processes import free_endpoint
@@ -114,6 +115,17 @@ async def test_sglang_gets_its_name_of_an_adapter_on_routes_without_a_prompt():
         for model in ("sql", "demo"):
             await it.post({"model": model, "input": "a"}, "/v1/embeddings")
         assert [seen.json()["model"] for seen in it.seen] == ["demo:sql", "demo"]
+
+
+async def test_a_gateway_s_fallbacks_take_the_adapter_by_the_same_name():
+    pods = [sglang(adapters=["sql"])] * 2 + [vllm(adapters=["sql"])] * 2
+    async with gateway(pods, policy="round-robin", ext_proc_fallbacks=3) as it:
+        ids, routed = [pod.id for pod in it.pods], set()
+        for _ in range(4):
+            exchange = it.exchange()
+            named = await exchange.request(json.dumps(chat(model="sql")).encode())
+            routed.add((json.loads(exchange.body)["model"], frozenset(named.split(","))))
+        assert routed == {("demo:sql", frozenset(ids[:2])), ("sql", frozenset(ids[2:]))}
 
 
 async def test_an_adapter_never_goes_where_the_base_model_would_answer():
