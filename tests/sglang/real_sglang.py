@@ -168,6 +168,7 @@ def test_a_hybrid_model_is_estimated_from_above(tmp_path, architecture, flags):
         prompt = dice.choices(range(300, 9000), k=200)
         for length in (200, 200, 120, 60, 150, 200):
             body = {"model": MODEL, "prompt": prompt[:length] + dice.choices(range(300, 9000), k=9), "max_tokens": 1}
+            wait_until(lambda: has_all_events(fleet))
             answer = call(f"{fleet.url}/v1/completions", body)
             assert predicted_tokens(answer) >= cached_tokens(answer)
         (pod,) = wait_until(lambda: [pod for pod in call(f"{fleet.admin}/v1/pods").body["pods"] if pod["blocks"]])

@@ -14,10 +14,10 @@ from warmpod_indexer.pods import EngineLoad
 from warmpod_indexer.tokens.rules import RenderingRules
 
 _METRICS = MetricNames(b"llamacpp:", {b"requests_processing": Quantity.RUNNING, b"requests_deferred": Quantity.WAITING})
-# It answers 500 to whatever its JSON parser, its message parser or the chat template raises.
+# It answers 500 to whatever its JSON parser or its message parser raises, and in some builds the chat template.
 _CLIENT_ERROR = re.compile(
     rb'"message": ?"(?:\[json\.exception\.|Failed to parse (?:messages|tools|tool call arguments)'
-    rb"|(?:image|audio|video) input is not supported|[^{}]{0,60}While executing|Error: Jinja Exception)"
+    rb"|(?:image|audio|video) input is not supported|[^{}]{0,60}While executing)"
 )
 _ERROR_BYTES = 1024
 _DEFAULT_SLOTS, _MAX_SLOTS = 4, 256
