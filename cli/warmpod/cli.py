@@ -5,6 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
@@ -106,9 +107,10 @@ def _start(command: Command, typed: Mapping[str, object]) -> int:
         for option in [*command_options(command), _CONFIG]
         if (value := typed.get(option.name)) is not None
     }
-    settings, log_settings = load_settings(command, flags, os.environ)
+    load = partial(load_settings, command, flags, os.environ)
+    settings, log_settings = load()
     configure_logging(log_settings)
-    return command.run(settings)
+    return command.serve(load) if command.server else command.run(settings)
 
 
 def _field(option: Option) -> tuple[str, Any, Any]:

@@ -6,13 +6,15 @@ import gc
 import logging
 import resource
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import Any
 
 import uvloop
 
+from warmpod.reloading import settings_reader
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.tasks import BackgroundTaskFailed
 
 log = logging.getLogger(__name__)
@@ -34,11 +36,13 @@ class Command:
         return loaded
 
     def run(self, settings: object) -> int:
-        entry = resolve_name(self.entry)
-        if not self.server:
-            return int(entry(settings))
+        return int(resolve_name(self.entry)(settings))
+
+    def serve(self, load_settings: Callable[[], Sequence[Any]]) -> int:
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the loop runs, there is nothing to reload.
         _raise_open_file_limit()
-        return uvloop.run(_serve_until_signalled(entry, settings))
+        reloader = Reloader(load_settings()[0], settings_reader(load_settings))
+        return uvloop.run(_serve_until_signalled(resolve_name(self.entry), reloader))
 
 
 COMMANDS = {
@@ -101,7 +105,7 @@ def _raise_open_file_limit() -> None:
 
 
 async def _serve_until_signalled(
-    serve: Callable[[object], contextlib.AbstractAsyncContextManager[object]], settings: object
+    serve: Callable[[object, Reloader[Any]], contextlib.AbstractAsyncContextManager[object]], reloader: Reloader[Any]
 ) -> int:
     """Returns the exit status. The first SIGTERM or Ctrl-C drains. A second one, or one during start-up, cancels."""
     task, loop, stop = asyncio.current_task(), asyncio.get_running_loop(), asyncio.Event()
@@ -115,8 +119,9 @@ async def _serve_until_signalled(
 
     for signal_number in (signal.SIGINT, signal.SIGTERM):
         loop.add_signal_handler(signal_number, on_signal)
+    loop.add_signal_handler(signal.SIGHUP, reloader.request)
     try:
-        async with serve(settings):
+        async with serve(reloader.settings, reloader):
             serving = True
             # A full collection over everything that start-up imported would stall requests for up to 60 ms.
             gc.freeze()

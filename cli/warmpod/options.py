@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
-_BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
+from warmpod_proto.runtime.settings import SWITCHES
+
 _METAVARS = {int: "N", float: "X", Path: "PATH", str: "TEXT", bool: ""}
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
@@ -87,9 +88,9 @@ class Option:
             return text
         text = text.strip()
         if self.kind is bool:
-            if text.lower() not in _BOOLEANS:
+            if text.lower() not in SWITCHES:
                 raise ValueError(f"expected true or false, not {text!r}")
-            return _BOOLEANS[text.lower()]
+            return SWITCHES[text.lower()]
         if self.kind in (int, float):
             return self._read_number(text)
         if self.choices:

@@ -1,11 +1,17 @@
 #!/usr/bin/env bash
 # Applies the patches to a running Deployment in one step, so that its pods are replaced once.
+# On one that has the sidecar, it changes only the sidecar's image.
 set -euo pipefail
 
 fail() { echo "$1" >&2; exit 2; }
 [ $# -ge 2 ] || fail "usage: $0 DEPLOYMENT WARMPOD_IMAGE [KUBECTL FLAGS, such as -n NAMESPACE]"
 deployment=$1 image=$2 here=$(dirname "$0")
 shift 2
+
+containers=$(kubectl "$@" get deployment "$deployment" --output 'jsonpath={.spec.template.spec.initContainers[*].name}')
+if [[ " $containers " == *" warmpod-sidecar "* ]]; then
+  exec kubectl "$@" set image "deployment/$deployment" "warmpod-sidecar=$image"
+fi
 
 first='.spec.template.spec.containers[0]'
 command=$(kubectl "$@" get deployment "$deployment" --output "jsonpath={$first.command[*]}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from warmpod_proto.runtime.addresses import Address, Endpoint
+from warmpod_proto.runtime.settings import SWITCHES
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 MAX_RANKS = 256
@@ -26,13 +27,15 @@ class PodSpec:
 
     Everywhere else in warmpod a rank is its number within its pod, as in the `X-data-parallel-rank` header.
     """
+    drain: bool = False
+    """Whether it is to get no new work."""
 
     METAVAR = "POD"
     SEPARATOR = r"(?i)[\s,]+(?=https?://)"
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads `http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N]`."""
+        """Reads `http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,drain=true]`."""
         url, *parts = (part.strip() for part in text.split(","))
         scheme, _, location = url.rstrip("/").removesuffix("/v1").partition("://")
         if (scheme := scheme.lower()) not in _DEFAULT_PORTS:
@@ -48,8 +51,11 @@ class PodSpec:
                 options[key] = Endpoint.parse(value)
             elif key == "ranks" and value.isdecimal() and 1 <= int(value) <= MAX_RANKS:
                 options[key] = int(value)
+            elif key == "drain" and value.lower() in SWITCHES:
+                options[key] = SWITCHES[value.lower()]
             else:
-                raise ValueError(f"expected events=ENDPOINT, replay=ENDPOINT or ranks=1..{MAX_RANKS}, not {part!r}")
+                expected = f"events=ENDPOINT, replay=ENDPOINT, drain=true or ranks=1..{MAX_RANKS}"
+                raise ValueError(f"expected {expected}, not {part!r}")
         address = Address.parse(location)
         for key in ("events", "replay"):
             if key in options and options[key].address.host == "*":

@@ -5,9 +5,10 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import replace
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
 
 from warmpod_indexer.api.grpc import serve_grpc
 from warmpod_indexer.api.http import admin_app, read_body, serve_admin
@@ -18,7 +19,10 @@ from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.http import json_response, listening
-from warmpod_proto.runtime.rpc import grpc_listening
+from warmpod_proto.runtime.port_security import PortSecurity
+from warmpod_proto.runtime.reloader import Reloader
+from warmpod_proto.runtime.rpc import TokenInterceptor, grpc_listening
+from warmpod_proto.runtime.security import BearerTokens
 from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_proto.runtime.tracing import tracing
 from warmpod_router.lifecycle.admission import Admission
@@ -31,6 +35,7 @@ from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.lifecycle.prompts import BLOCK_SIZE, PromptScorer
 from warmpod_router.lifecycle.watchdog import Watchdog
 from warmpod_router.live.departed import watch_departed
+from warmpod_router.live.draining import DrainReporter
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.eligibility import Eligibility
 from warmpod_router.live.membership import Membership
@@ -55,9 +60,9 @@ _LAST_REPLIES_SECONDS = 1.0
 
 
 @asynccontextmanager
-async def serve(settings: RouterSettings) -> AsyncIterator["Router"]:
+async def serve(settings: RouterSettings, reloader: Reloader[RouterSettings] | None = None) -> AsyncIterator["Router"]:
     async with AsyncExitStack() as stack:
-        router = Router(settings, stack)
+        router = Router(settings, reloader or Reloader(settings), stack)
         await router.start()
         try:
             yield router
@@ -67,20 +72,23 @@ async def serve(settings: RouterSettings) -> AsyncIterator["Router"]:
 
 
 class Router:
-    def __init__(self, settings: RouterSettings, stack: AsyncExitStack) -> None:
+    def __init__(self, settings: RouterSettings, reloader: Reloader[RouterSettings], stack: AsyncExitStack) -> None:
+        self.reloader = reloader
         self._settings = settings
         self._stack = stack
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
+        self._registry.register(reloader)
         self._tracer = stack.enter_context(tracing(settings, "warmpod-router"))
         self._tasks = BackgroundTasks()
-        self.fleet = Fleet(settings, self._registry)
-        self._authenticator = Authenticator(settings, self.fleet.api_key)
+        self.fleet = Fleet(settings, self._registry, reloader)
+        self._authenticator = Authenticator(settings, self.fleet.key, reloader)
+        self._security = PortSecurity(settings, reloader)
 
     async def start(self) -> None:
         settings, fleet, registry, enter = self._settings, self.fleet, self._registry, self._stack.enter_async_context
         indexer = None if settings.indexer else await enter(Indexer(settings, fleet, registry))
-        self.scorer: Scorer = await enter(RemoteScorer(settings, registry)) if indexer is None else indexer
+        self.scorer: Scorer = indexer or await enter(RemoteScorer(settings, registry, self.reloader))
         tokenizers = await enter(Tokenizers(settings, fleet, registry))
         self._assemble(tokenizers)
         await enter(fleet)
@@ -89,15 +97,19 @@ class Router:
         for part in (self.pipeline.watchdog, self.pipeline.driver, self.pipeline.prompts.membership):
             self._tasks.start(part.run())
         self._tasks.start(watch_departed(fleet, self.pipeline.watchdog.awaited_pods))
+        self._tasks.start(DrainReporter(fleet, self.scheduler.ledger, registry).run())
         if settings.redis:
             driver, limiter = self.pipeline.driver, self.pipeline.admission.limiter
             self._tasks.start(PeerRouters(settings, driver, limiter, self._tenant_named, registry).run())
         if indexer is not None and settings.grpc:
-            await enter(serve_grpc(settings, settings.grpc, self._scoring, indexer, registry, self._tracer))
+            await enter(
+                serve_grpc(settings, self._security, settings.grpc, self._scoring, indexer, registry, self._tracer)
+            )
         await self._open_gateway_port()
         await self._open_inference_port()
         # The admin port comes last, so that once /healthz answers, every port does.
         await self._open_admin_port()
+        self._tasks.start(self.reloader.run())
         scheme = "https" if settings.tls_cert_file else "http"
         log.info(
             "routing on %s://%s, with status and metrics on %s://%s", scheme, settings.listen, scheme, settings.admin
@@ -123,7 +135,14 @@ class Router:
         admission = Admission(settings.max_in_flight, budget, driver, self._authenticator)
         usage = TenantUsage(self._registry, admission.in_flight_by_label)
         self._board = StatusBoard(
-            settings.policy, fleet, scorer, scheduler.ledger, outliers, self.models, admission.in_flight_by_label
+            settings.policy,
+            fleet,
+            scorer,
+            scheduler.ledger,
+            outliers,
+            self.models,
+            admission.in_flight_by_label,
+            self.reloader,
         )
         self.pipeline: Pipeline = Pipeline(
             settings=settings,
@@ -163,7 +182,7 @@ class Router:
         proxy = Proxy(self.fleet, self.pipeline, upstream)
         server = InferenceServer(proxy.handle, self.pipeline.budget, settings.client_timeout, self.fleet.pods)
         self._tasks.start(server.run())
-        port = listening(server, settings.listen, "--listen", tls=settings.http_tls())
+        port = listening(server, settings.listen, "--listen", tls=self._security.http_tls())
         self._inference = await self._stack.enter_async_context(port)
 
     async def _open_gateway_port(self) -> None:
@@ -178,17 +197,26 @@ class Router:
         endpoints = Endpoints(self.fleet)
         await endpoints.look_up()
         self._tasks.start(endpoints.run())
-        server = self._gateway_server = EndpointPicker(self.pipeline, endpoints).server(self._ready)
+        security, guards = self._security, []
+        if authorities := settings.ext_proc_client_ca_file:
+            own = replace(settings, tls_client_ca_file=authorities, admin_token_file=None)
+            security = PortSecurity(own, self.reloader, "--ext-proc-client-ca-file")
+        if tokens := BearerTokens.followed(settings.ext_proc_token_file, "--ext-proc-token-file", self.reloader):
+            refusals = Counter("warmpod_router_gateway_refusals", "Calls without the token.", registry=self._registry)
+            guards.append(TokenInterceptor(tokens, "a line of --ext-proc-token-file", refusals.inc))
+        server = self._gateway_server = EndpointPicker(self.pipeline, endpoints).server(self._ready, guards)
         await self._stack.enter_async_context(
-            grpc_listening(server, settings.ext_proc, "--ext-proc", settings.grpc_tls())
+            grpc_listening(server, settings.ext_proc, "--ext-proc", security.grpc_tls())
         )
         log.info("picking endpoints for gateways on %s", settings.ext_proc)
 
     async def _open_admin_port(self) -> None:
-        app = admin_app(self._settings, self._scoring, self._registry, ready=self._ready, tracer=self._tracer)
+        app = admin_app(
+            self._settings, self._security, self._scoring, self._registry, ready=self._ready, tracer=self._tracer
+        )
         app.router.add_post("/v1/explain", self._explain)
         self._board.add_routes(app)
-        await self._stack.enter_async_context(serve_admin(app, self._settings.admin, "--admin", self._settings))
+        await self._stack.enter_async_context(serve_admin(app, self._settings.admin, "--admin", self._security))
 
     async def _explain(self, request: web.Request) -> web.Response:
         prompts, pods = await self._scoring.read_prompts(await read_body(request))

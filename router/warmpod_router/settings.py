@@ -40,6 +40,10 @@ class RouterSettings(RemoteSettings, IndexingSettings):
     max_held: Annotated[int, "Requests that `fastest` may hold while pods are busy; more get 429. 0 holds none."] = 4096
     ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None
     ext_proc_fallbacks: Annotated[int, "How many next-best pods to name to the gateway, after the chosen one."] = 0
+    ext_proc_token_file: Annotated[Path | None, "File of bearer tokens. The gateway must then show one."] = None
+    ext_proc_client_ca_file: Annotated[
+        Path | None, "PEM authorities. The gateway must show a certificate from one. Default: --tls-client-ca-file."
+    ] = None
     api_key_file: Annotated[Path | None, "File of API keys, one a line. Inference requests must then show one."] = None
     tenants_file: Annotated[Path | None, "YAML file of tenants, with their keys, priorities, weights and limits."] = (
         None
@@ -65,6 +69,10 @@ class RouterSettings(RemoteSettings, IndexingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (self.ext_proc_token_file or self.ext_proc_client_ca_file) and not self.ext_proc:
+            raise UsageError("--ext-proc-token-file and --ext-proc-client-ca-file need --ext-proc")
+        if self.ext_proc_client_ca_file and not self.tls_cert_file:
+            raise UsageError("--ext-proc-client-ca-file needs --tls-cert-file and --tls-key-file")
         if self.indexer and (self.events or self.grpc):
             flag = "--events" if self.events else "--grpc"
             raise UsageError(f"{flag} belongs to the embedded indexer, which --indexer replaces; give it to that one")

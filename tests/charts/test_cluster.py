@@ -247,8 +247,8 @@ def test_a_topic_with_only_an_ip_is_matched_to_its_pod(release, tmp_path):
             assert list(release.pods(indexer)) == [worker.id]
 
 
-def add_sidecar(namespace):
-    cluster, script = namespace.cluster, [SIDECAR / "add.sh", "chat", "registry.example:5000/warmpod:1"]
+def add_sidecar(namespace, tag=1):
+    cluster, script = namespace.cluster, [SIDECAR / "add.sh", "chat", f"registry.example:5000/warmpod:{tag}"]
     flags = [f"--namespace={namespace.name}", f"--kubeconfig={cluster.kubeconfig}"]
     variables = {"PATH": f"{tool('kubectl').parent}:{os.defpath}", "HOME": cluster.folder}
     return subprocess.run([*script, *flags], env=variables, capture_output=True, text=True)
@@ -265,6 +265,13 @@ def test_the_patch_refuses_an_engine_that_would_not_get_its_flags(release, engin
     assert release.namespace.get(DEPLOYMENTS, "chat")["metadata"]["generation"] == 1
 
 
+def test_the_patch_refuses_an_engine_with_events_of_its_own(release):
+    deployment = yaml.safe_load((HERE / "vllm.yaml").read_text())
+    deployment["spec"]["template"]["spec"]["containers"][0]["args"].append("--kv-events-config={}")
+    release.namespace.create(DEPLOYMENTS, deployment)
+    assert "already has --kv-events-config" in add_sidecar(release.namespace).stderr
+
+
 def test_the_patch_gives_no_shutdown_timeout_to_a_vllm_that_lacks_it(release):
     deployment = yaml.safe_load((HERE / "vllm.yaml").read_text())
     deployment["spec"]["template"]["spec"]["containers"][0]["image"] += ":v0.17.1"
@@ -277,8 +284,10 @@ def test_the_patch_gives_no_shutdown_timeout_to_a_vllm_that_lacks_it(release):
 def test_the_patch_adds_the_sidecar_to_a_running_deployment(release, tmp_path):
     release.namespace.run("kubectl", "apply", "--filename", HERE / "vllm.yaml")
     assert add_sidecar(release.namespace).returncode == 0
-    assert "already has --kv-events-config" in add_sidecar(release.namespace).stderr
+    before = release.namespace.get(DEPLOYMENTS, "chat")["spec"]["template"]
+    assert add_sidecar(release.namespace, tag=2).returncode == 0
     template = release.namespace.get(DEPLOYMENTS, "chat")["spec"]["template"]
+    assert str(template) == str(before).replace("warmpod:1", "warmpod:2") != str(before)
     assert {each["name"] for each in template["spec"]["initContainers"]} == {"fetch-model", "warmpod-sidecar"}
     assert template["metadata"]["annotations"]["team"] == "search"
     assert "--shutdown-timeout=120" in template["spec"]["containers"][0]["args"]

@@ -35,6 +35,7 @@ COMMANDS = {
     [
         ("indexer", "warmpod_indexer.streams.streams:Streams", "_keep_ticking"),
         ("router", "warmpod_indexer.client.replica:Replica", "_send_reports"),
+        ("indexer", "warmpod_proto.runtime.reloader:Reloader", "run"),
         ("router", "warmpod_router.live.driver:Driver", "run"),
         ("worker", "warmpod_worker.worker:Worker", "_run"),
         ("worker", "warmpod_proto.kv.publisher:Publisher", "_serve_replay"),

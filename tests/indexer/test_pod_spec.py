@@ -25,6 +25,7 @@ def test_a_base_url_from_an_openai_client_will_do(text, url):
         ("http://host:1,events=host:2", "expected tcp://HOST:PORT"),
         ("http://host:1,events=tcp://*:2", "needs a host, as in events=tcp://host:2"),
         ("http://host:1,events=tcp://host:2,replay=tcp://*:3", "replay=tcp://host:3"),
+        ("http://host:1,drain=soon", "drain=true"),
         ("http://host:1,ranks=0", "ranks=1.."),
         ("http://host:1,ranks=2,ranks=3", "given twice"),
     ],

@@ -1,6 +1,7 @@
 import pytest
 
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.security import BearerTokens, read_password, read_secrets
 
 TEXT = "# Zoë's keys\r\n#\r\n#revoked\r\n\r\nfirst  # note\r\n  # old\r\nse#cond\t#note\r\n"
@@ -10,7 +11,7 @@ TEXT = "# Zoë's keys\r\n#\r\n#revoked\r\n\r\nfirst  # note\r\n  # old\r\nse#con
 def test_comments_are_never_secrets(tmp_path, encoding):
     (path := tmp_path / "keys").write_bytes(TEXT.encode(encoding))
     assert read_secrets(path, "--keys") == ["first", "se#cond"]
-    tokens = BearerTokens.from_file(path, "--keys")
+    tokens = BearerTokens.followed(path, "--keys", Reloader(None))
     assert not any(tokens.match(f"Bearer {comment}") for comment in ("#", "#revoked", "revoked", "# old", "note"))
 
 

@@ -15,6 +15,7 @@ from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_proto.kv.publisher import Publisher
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.http import listening
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_worker.api.routes import Routes
 from warmpod_worker.backend import AdapterError, Backend
@@ -30,7 +31,8 @@ _TORCH_EXTRA = ("torch", "numpy")
 
 
 @contextlib.asynccontextmanager
-async def serve(settings: WorkerSettings) -> AsyncIterator[Worker]:
+async def serve(settings: WorkerSettings, reloader: Reloader[WorkerSettings] | None = None) -> AsyncIterator[Worker]:
+    reloader = reloader or Reloader(settings)
     async with contextlib.AsyncExitStack() as stack:
         publisher = await stack.enter_async_context(Publisher(settings, settings.event_topic.encode()))
         backend, tokenizer = (TimedBackend(settings), None) if settings.timed else await _load_model(settings)
@@ -41,8 +43,10 @@ async def serve(settings: WorkerSettings) -> AsyncIterator[Worker]:
                 await worker.load_adapter(option.name, option.folder)
             except AdapterError as error:
                 raise UsageError(f"cannot load --adapter {option.name}: {error}") from None
-        worker.start(await stack.enter_async_context(BackgroundTasks()))
-        app = Routes(settings, worker, tokenizer).app()
+        worker.start(tasks := await stack.enter_async_context(BackgroundTasks()))
+        app = Routes(settings, worker, tokenizer, reloader).app()
+        worker.metrics.registry.register(reloader)
+        tasks.start(reloader.run())
         await stack.enter_async_context(listening(app, settings.listen, "--listen", drain_seconds=_DRAIN_SECONDS))
         _log.info(
             "Serving %s on http://%s: %s back end, %d blocks of %d tokens, max_model_len %d",

@@ -3,9 +3,9 @@
 import asyncio
 import time
 from array import array
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import grpc
 import msgspec
@@ -23,8 +23,8 @@ from warmpod_indexer.tokens.request import check_length
 from warmpod_indexer.tokens.tokenizers import GroupPrompts
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import ApiError
-from warmpod_proto.runtime.rpc import Context, Health, grpc_listening, new_server
-from warmpod_proto.runtime.security import BearerTokens
+from warmpod_proto.runtime.port_security import PortSecurity
+from warmpod_proto.runtime.rpc import Context, Health, TokenInterceptor, grpc_listening, new_server
 from warmpod_proto.runtime.tracing import Tracer
 from warmpod_proto.stubs import llm_d_pb2, llm_d_pb2_grpc, warmpod_pb2_grpc
 from warmpod_proto.stubs import warmpod_pb2 as pb
@@ -38,20 +38,22 @@ _INLINE_BYTES = 2**19
 
 def serve_grpc(
     settings: IndexingSettings,
+    security: PortSecurity,
     address: Address,
     scoring: Scoring,
     indexer: Indexer,
     registry: CollectorRegistry,
     tracer: Tracer | None = None,
 ) -> AbstractAsyncContextManager[None]:
-    metrics, tokens = ApiMetrics("grpc", registry), settings.admin_tokens()
-    server = new_server(settings.max_body_bytes, [_AdminTokenInterceptor(tokens, metrics)] if tokens else [])
+    metrics, tokens = ApiMetrics("grpc", registry), security.admin_tokens
+    guards = [TokenInterceptor(tokens, "the admin token", lambda: metrics.refusals.labels(401).inc())] if tokens else []
+    server = new_server(settings.max_body_bytes, guards)
     service = _Service(settings, scoring, indexer, metrics, tracer)
     warmpod_pb2_grpc.add_IndexerServicer_to_server(service, server)
     llm_d_pb2_grpc.add_IndexerServiceServicer_to_server(service, server)
     Health([SERVICE, _LLM_D_SERVICE], scoring.ready).add_to(server)
     reflection.enable_server_reflection([SERVICE, _LLM_D_SERVICE, Health.NAME, reflection.SERVICE_NAME], server)
-    return grpc_listening(server, address, "--grpc", settings.grpc_tls())
+    return grpc_listening(server, address, "--grpc", security.grpc_tls())
 
 
 class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceServicer):
@@ -157,25 +159,6 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
 
 def _traceparent(context: Context) -> str | None:
     return next((str(value) for key, value in context.invocation_metadata() or () if key == "traceparent"), None)
-
-
-class _AdminTokenInterceptor(grpc.aio.ServerInterceptor):
-    def __init__(self, tokens: BearerTokens, metrics: ApiMetrics) -> None:
-        self._tokens = tokens
-        self._metrics = metrics
-
-    async def intercept_service(
-        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
-    ) -> Any:
-        offered = (str(value) for key, value in details.invocation_metadata if key == "authorization")
-        if details.method.startswith(f"/{Health.NAME}/") or self._tokens.match(next(offered, None)):
-            return await continuation(details)
-        return grpc.stream_stream_rpc_method_handler(self._refuse)
-
-    async def _refuse(self, _: object, context: Context) -> None:
-        self._metrics.refusals.labels(401).inc()
-        message = "This port needs the admin token, as `authorization: Bearer TOKEN`."
-        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)
 
 
 async def _in_turns(items: Iterable[_Item]) -> AsyncIterator[_Item]:

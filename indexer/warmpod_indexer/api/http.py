@@ -18,7 +18,7 @@ from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import error_response, json_response, listening
-from warmpod_proto.runtime.security import SecuritySettings
+from warmpod_proto.runtime.port_security import PortSecurity
 from warmpod_proto.runtime.tracing import Tracer
 
 TOKENLESS_PATHS = web.AppKey("tokenless_paths", set[str])
@@ -30,6 +30,7 @@ _HEALTH_PATHS = frozenset({"/healthz", "/readyz"})
 
 def admin_app(
     settings: IndexingSettings,
+    security: PortSecurity,
     scoring: Scoring,
     registry: CollectorRegistry,
     ready: Callable[[], bool] = lambda: True,
@@ -68,7 +69,7 @@ def admin_app(
 
     tokenless = set(_HEALTH_PATHS)
     app = web.Application(
-        middlewares=[_guard(settings, tokenless, metrics)],
+        middlewares=[_guard(security, tokenless, metrics)],
         client_max_size=settings.max_body_bytes,
         handler_args={"auto_decompress": False},
     )
@@ -82,10 +83,8 @@ def admin_app(
 
 
 @asynccontextmanager
-async def serve_admin(
-    app: web.Application, address: Address, flag: str, settings: SecuritySettings
-) -> AsyncIterator[None]:
-    async with listening(app, address, flag, tls=settings.http_tls(admit_probes=True)):
+async def serve_admin(app: web.Application, address: Address, flag: str, security: PortSecurity) -> AsyncIterator[None]:
+    async with listening(app, address, flag, tls=security.http_tls(admit_probes=True)):
         yield
 
 
@@ -100,9 +99,9 @@ async def read_body(request: web.Request) -> bytes:
         raise ApiError(400, "The body does not match its Content-Encoding or Transfer-Encoding.") from None
 
 
-def _guard(settings: SecuritySettings, tokenless: set[str], metrics: ApiMetrics) -> Middleware:
+def _guard(security: PortSecurity, tokenless: set[str], metrics: ApiMetrics) -> Middleware:
     """Checks the caller, and gives every refusal OpenAI's shape."""
-    tokens, wants_certificate = settings.admin_tokens(), settings.tls_client_ca_file is not None
+    tokens, wants_certificate = security.admin_tokens, security.wants_certificate
 
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -5,7 +5,7 @@ import random
 import time
 from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import grpc
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -20,6 +20,7 @@ from warmpod_indexer.scores import PodScore
 from warmpod_indexer.settings import RemoteSettings
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.rpc import bearer
 from warmpod_proto.runtime.security import read_secret
 from warmpod_proto.runtime.tasks import BackgroundTasks
@@ -36,11 +37,10 @@ _Answer = TypeVar("_Answer")
 class RemoteScorer:
     """Asks one replica, within a deadline, and tells every replica what was routed."""
 
-    def __init__(self, settings: RemoteSettings, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, settings: RemoteSettings, registry: CollectorRegistry, reloader: Reloader[Any] | None = None
+    ) -> None:
         self._settings = settings
-        self._metadata = bearer(read_secret(settings.indexer_token_file, "--indexer-token-file"))
-        tls = settings.indexer_tls()
-        self._credentials = tls.grpc() if tls else None
         self._addresses: dict[Address, list[Address]] = {}
         self._replicas: dict[Replica, asyncio.Task[None]] = {}
         self._tasks = BackgroundTasks()
@@ -53,6 +53,9 @@ class RemoteScorer:
         Gauge("warmpod_remote_replicas", "Indexer replicas that answer.", registry=registry).set_function(
             lambda: len(self._usable())
         )
+        reloader, tls, flag = reloader or Reloader(settings), settings.indexer_tls(), "--indexer-token-file"
+        reloader.follow(flag, lambda: read_secret(settings.indexer_token_file, flag), self._set_token)
+        reloader.follow("--indexer-ca-file", lambda: tls.grpc() if tls else None, self._set_credentials)
 
     async def __aenter__(self) -> Self:
         await self._tasks.__aenter__()
@@ -122,6 +125,16 @@ class RemoteScorer:
         """The ready ones first, in random order to spread the work."""
         replicas = [replica for replica in self._replicas if replica.state is not ReplicaState.UNREACHABLE]
         return sorted(replicas, key=lambda replica: (-replica.state, random.random()))
+
+    def _set_token(self, token: str | None) -> None:
+        self._metadata = bearer(token)
+        for replica in self._replicas:
+            replica.metadata = self._metadata
+
+    def _set_credentials(self, credentials: grpc.ChannelCredentials | None) -> None:
+        self._credentials = credentials
+        for replica in self._replicas:
+            replica.renew(credentials)
 
     def _found(self, name: Address, found: Sequence[PodSpec]) -> None:
         self._addresses[name] = [spec.address for spec in found]

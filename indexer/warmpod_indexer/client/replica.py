@@ -46,14 +46,10 @@ class Replica:
     ) -> None:
         self.address = address
         self.state = ReplicaState.UNREACHABLE
-        options = [*channel_options(), ("grpc.default_authority", str(name))]
-        self._channel = (
-            grpc.aio.secure_channel(str(address), credentials, options)
-            if credentials
-            else grpc.aio.insecure_channel(str(address), options)
-        )
-        self.stub = IndexerStub(self._channel)
-        self._metadata = metadata
+        self._name = name
+        self._connect(credentials)
+        self._renewed: grpc.ChannelCredentials | None = None
+        self.metadata = metadata
         self._dropped_reports = dropped_reports
         self._reports: deque[bytes] = deque()
         self._queued_bytes = 0
@@ -62,9 +58,25 @@ class Replica:
         self._complained = False
 
     async def run(self) -> None:
-        async with self._channel, asyncio.TaskGroup() as group:
-            group.create_task(self._probe())
-            group.create_task(self._send_reports())
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._probe())
+                group.create_task(self._send_reports())
+        finally:
+            await self._channel.close()
+
+    def renew(self, credentials: grpc.ChannelCredentials | None) -> None:
+        """An open connection goes on. The new credentials are used once it is lost."""
+        self._renewed = credentials
+
+    def _connect(self, credentials: grpc.ChannelCredentials | None) -> None:
+        options = [*channel_options(), ("grpc.default_authority", str(self._name))]
+        self._channel = (
+            grpc.aio.secure_channel(str(self.address), credentials, options)
+            if credentials
+            else grpc.aio.insecure_channel(str(self.address), options)
+        )
+        self.stub = IndexerStub(self._channel)
 
     def failed(self, error: grpc.aio.AioRpcError) -> None:
         """One slow answer may be a large prompt's, so only a probe decides that a slow replica is gone."""
@@ -82,8 +94,12 @@ class Replica:
         self._has_reports.set()
 
     async def _probe(self) -> None:
-        check = health_pb2_grpc.HealthStub(self._channel).Check  # type: ignore[attr-defined]  # Not in its stubs.
         while True:
+            if self._renewed and self.state is ReplicaState.UNREACHABLE:
+                lost, credentials, self._renewed = self._channel, self._renewed, None
+                self._connect(credentials)
+                await lost.close(_REPORT_SECONDS)
+            check = health_pb2_grpc.HealthStub(self._channel).Check  # type: ignore[attr-defined]  # Not in its stubs.
             self._probe_now.clear()
             try:
                 answer = await check(HealthCheckRequest(), timeout=_PROBE_SECONDS)
@@ -117,7 +133,7 @@ class Replica:
             if not self._reports:
                 self._has_reports.clear()
             try:
-                await self.stub.Report(request, timeout=_REPORT_SECONDS, metadata=self._metadata)
+                await self.stub.Report(request, timeout=_REPORT_SECONDS, metadata=self.metadata)
             except grpc.aio.AioRpcError as error:
                 self._dropped_reports.inc(count)
                 self.failed(error)

@@ -8,6 +8,7 @@ from warmpod_indexer.discovery.settings import DiscoverySettings, highest_port
 from warmpod_indexer.pods import MAX_RANKS, PodSpec
 from warmpod_proto.runtime.addresses import Address, Endpoint
 from warmpod_proto.runtime.logs import ThrottledLog
+from warmpod_proto.runtime.settings import SWITCHES
 
 log = ThrottledLog(__name__)
 
@@ -90,7 +91,15 @@ class ReadyPods:
             replay=endpoint("replay-port", settings.pod_replay_port),
             ranks=ranks,
             instance=pod.metadata.uid,
+            drain=_drains(pod),
         )
+
+
+def _drains(pod: PodObject) -> bool:
+    text = pod.metadata.annotations.get("warmpod/drain", "false")
+    if (drains := SWITCHES.get(text.strip().lower())) is None:
+        log.warning("Pod %s: ignoring warmpod/drain: expected true or false, not %r", pod.metadata.name, text[:40])
+    return bool(drains)
 
 
 def _annotation(pod: PodObject, name: str, highest: int) -> int | None:

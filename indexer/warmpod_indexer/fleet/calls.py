@@ -5,12 +5,16 @@ import contextlib
 import errno
 import socket
 from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
+from multidict import CIMultiDict
 
 from warmpod_proto.runtime.connections import describe, is_local_limit
+from warmpod_proto.runtime.reloader import Reloader
+from warmpod_proto.runtime.security import read_secret
 
 # A rendered prompt of two million tokens fits.
 _MAX_REPLY_BYTES = 64 * 2**20
@@ -49,12 +53,25 @@ class Reply(NamedTuple):
             return None
 
 
+class EngineKey:
+    """The API key that engines ask for, as its file is now."""
+
+    headers: Mapping[str, str]
+
+    def __init__(self, path: Path | None, reloader: Reloader[Any]) -> None:
+        reloader.follow("--engine-api-key-file", lambda: read_secret(path, "--engine-api-key-file"), self._set)
+
+    def _set(self, key: str | None) -> None:
+        self.headers = {"authorization": f"Bearer {key}"} if key else {}
+
+
 class EngineCalls:
     """Must be made and closed inside the event loop."""
 
-    def __init__(self, api_key: str | None) -> None:
+    def __init__(self, key: EngineKey) -> None:
+        self._key = key
         # Compression is declined, so that the size of an answer is the size that arrives.
-        headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+        headers = {"Accept-Encoding": "identity"}
         self._kept_alive, self._one_use = (
             aiohttp.ClientSession(
                 connector=aiohttp.TCPConnector(limit=0, force_close=force_close),
@@ -84,6 +101,8 @@ class EngineCalls:
         if self._kept_alive.closed:
             raise EngineError("this process is shutting down")
         body = json if json is None or isinstance(json, bytes) else msgspec.json.encode(json)
+        sent = CIMultiDict(self._key.headers, **({} if body is None else {"Content-Type": "application/json"}))
+        sent.update(headers or {})
         try:
             async with (
                 _timeout_in_ticks(timeout),
@@ -91,7 +110,7 @@ class EngineCalls:
                     method,
                     url,
                     data=body,
-                    headers=headers if body is None else {"Content-Type": "application/json", **(headers or {})},
+                    headers=sent,
                     allow_redirects=False,  # Addresses come from configuration and discovery alone.
                 ) as response,
             ):

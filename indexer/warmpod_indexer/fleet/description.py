@@ -82,6 +82,12 @@ class DescriptionReader:
             pod.spec = spec
             self._notify(pod, Change.SOURCES)
 
+    def set_drain(self, drain: bool) -> None:
+        if drain != self.given.drain:
+            self.given, self._pod.spec = replace(self.given, drain=drain), replace(self._pod.spec, drain=drain)
+            log.info("pod %s %s", self._pod.id, "is draining" if drain else "takes requests again")
+            self._notify(self._pod, Change.DRAIN)
+
     def _set_engine(self, engine: Engine) -> None:
         if engine != self._pod.engine:
             self._pod.engine = engine

@@ -5,18 +5,19 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack
-from typing import Self
+from dataclasses import replace
+from typing import Any, Self
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
 from warmpod_indexer.discovery import discover, source_names
-from warmpod_indexer.fleet.calls import EngineCalls, Reply
+from warmpod_indexer.fleet.calls import EngineCalls, EngineKey, Reply
 from warmpod_indexer.fleet.monitor import PodMonitor
 from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Pod, PodListener
 from warmpod_indexer.fleet.settings import FleetSettings
 from warmpod_indexer.pods import Catalog, PodSpec
-from warmpod_proto.runtime.security import read_secret
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.tasks import BackgroundTasks
 
 log = logging.getLogger(__name__)
@@ -29,13 +30,16 @@ _ROUTING_CHANGES = frozenset({Change.REMOVED, Change.MODELS, Change.ENGINE, Chan
 class Fleet:
     """Polls its pods inside its `async with` block, which raises if a polling or discovery task fails."""
 
-    def __init__(self, settings: FleetSettings, registry: CollectorRegistry) -> None:
-        self.api_key = read_secret(settings.engine_api_key_file, "--engine-api-key-file")
+    def __init__(
+        self, settings: FleetSettings, registry: CollectorRegistry, reloader: Reloader[Any] | None = None
+    ) -> None:
+        self._reloader = reloader or Reloader(settings)
+        self.key = EngineKey(settings.engine_api_key_file, self._reloader)
         self._settings = settings
         self._pods: dict[str, Pod] = {}
         self._pacing = Pacing(settings, self._pods)
         self._monitors: dict[str, tuple[PodMonitor, asyncio.Task[None]]] = {}
-        self._listed: dict[str, Sequence[PodSpec]] = {}
+        self._listed: dict[str, Sequence[PodSpec]] = {_CONFIGURED: ()}
         self._discovered = asyncio.Event()
         self._listeners: list[PodListener] = []
         self._tasks = BackgroundTasks()
@@ -49,11 +53,12 @@ class Fleet:
 
     async def __aenter__(self) -> Self:
         discovery = discover(self._settings, self._set_source)
-        self._calls = EngineCalls(self.api_key)
+        self._calls = EngineCalls(self.key)
         self._exits.push_async_callback(self._calls.close)
         await self._exits.enter_async_context(self._tasks)
         self._tasks.start(discovery)
         self._set_source(_CONFIGURED, self._settings.pod)
+        self._reloader.subscribe(lambda settings: self._set_source(_CONFIGURED, settings.pod))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -156,9 +161,12 @@ class Fleet:
     def _set_source(self, source: str, specs: Sequence[PodSpec]) -> None:
         self._listed[source] = specs
         # What is configured by hand wins over what is discovered.
-        wanted = {spec.id: spec for listed in (*self._listed.values(), self._settings.pod) for spec in listed}
+        wanted = {spec.id: spec for listed in (*self._listed.values(), self._listed[_CONFIGURED]) for spec in listed}
         for pod_id, (monitor, _) in list(self._monitors.items()):
-            if wanted.get(pod_id) != monitor.description.given:
+            # A pod that only starts or stops draining keeps its index and its requests.
+            if (spec := wanted.get(pod_id)) and spec == replace(monitor.description.given, drain=spec.drain):
+                monitor.description.set_drain(spec.drain)
+            else:
                 self._remove(pod_id)
         for pod_id, spec in wanted.items():
             if pod_id not in self._pods:

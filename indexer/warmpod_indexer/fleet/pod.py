@@ -42,6 +42,8 @@ class Change(Enum):
     """`engine` is a new object, with another name, version or setting."""
     SOURCES = auto()
     """`spec` has other event endpoints or ranks than before."""
+    DRAIN = auto()
+    """`spec.drain` has changed."""
     LOAD = auto()
     EJECTED = auto()
     HEALTHY = auto()

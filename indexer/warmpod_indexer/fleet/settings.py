@@ -13,7 +13,9 @@ from warmpod_proto.runtime.errors import UsageError
 @dataclass(frozen=True, kw_only=True)
 class FleetSettings(DiscoverySettings):
     pod: Annotated[
-        tuple[PodSpec, ...], "A serving pod: http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N]."
+        tuple[PodSpec, ...],
+        "A serving pod: http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,drain=true].",
+        "reloads",
     ] = ()
     engine_api_key_file: Annotated[Path | None, "File with the API key that engines ask for."] = None
     health_interval: Annotated[

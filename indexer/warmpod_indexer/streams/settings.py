@@ -16,7 +16,9 @@ class IntakeSettings(Settings):
     """What indexers and sidecars have in common."""
 
     curve_key_file: Annotated[
-        Path | None, "File with a secret that sidecars and indexers share. Encrypts their events with ZMQ CURVE."
+        Path | None,
+        "File with a secret that sidecars and indexers share. Encrypts their events with ZMQ CURVE.",
+        "read once",
     ] = None
     max_event_bytes: Annotated[int, "The largest ZMQ frame. A larger one ends its connection.", "positive"] = 64 << 20
     checkpoint_interval: Annotated[float, "Seconds between checkpoints of a publisher's blocks.", "positive"] = 10.0

@@ -24,8 +24,12 @@ class RedisSettings(Settings):
     redis: Annotated[
         str | None, "Redis or Valkey for checkpoints and shared load: redis://H:P, or rediss:// for TLS."
     ] = None
-    redis_password_file: Annotated[Path | None, "File that holds its password, if the URL does not."] = None
-    redis_ca_file: Annotated[Path | None, "PEM authorities to trust for rediss://. Default: the system's."] = None
+    redis_password_file: Annotated[Path | None, "File that holds its password, if the URL does not.", "read once"] = (
+        None
+    )
+    redis_ca_file: Annotated[
+        Path | None, "PEM authorities to trust for rediss://. Default: the system's.", "read once"
+    ] = None
     redis_prefix: Annotated[str, "Starts every Redis key. Fleets that share a server each need their own."] = "warmpod"
 
     def __post_init__(self) -> None:

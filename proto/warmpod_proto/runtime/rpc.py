@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.http import cannot_listen
+from warmpod_proto.runtime.security import BearerTokens
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Metadata = tuple[tuple[str, str], ...]
@@ -105,3 +106,23 @@ class Health(health_pb2_grpc.HealthServicer):
             return HealthCheckResponse(status=HealthCheckResponse.SERVICE_UNKNOWN)
         serving = name == _LIVENESS or self._ready()
         return HealthCheckResponse(status=HealthCheckResponse.SERVING if serving else HealthCheckResponse.NOT_SERVING)
+
+
+class TokenInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses every call without one of the tokens, but those for health."""
+
+    def __init__(self, tokens: BearerTokens, name: str, on_refusal: Callable[[], object]) -> None:
+        self._tokens, self._name, self._on_refusal = tokens, name, on_refusal
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        offered = (str(value) for key, value in details.invocation_metadata if key == "authorization")
+        if details.method.startswith(f"/{Health.NAME}/") or self._tokens.match(next(offered, None)):
+            return await continuation(details)
+        return grpc.stream_stream_rpc_method_handler(self._refuse)
+
+    async def _refuse(self, _: object, context: Context) -> None:
+        self._on_refusal()
+        message = f"This port needs {self._name}, as `authorization: Bearer TOKEN`."
+        await context.abort(grpc.StatusCode.UNAUTHENTICATED, message)

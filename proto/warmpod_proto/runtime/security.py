@@ -4,11 +4,13 @@ import hmac
 import ssl
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.settings import Settings
 from warmpod_proto.runtime.text_files import decode_text, lines_without_comments
+from warmpod_proto.runtime.watched_files import read_bytes
 
 if TYPE_CHECKING:
     import grpc
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 
 def read_file(path: Path, flag: str) -> bytes:
     try:
-        return path.read_bytes()
+        return read_bytes(path)
     except OSError as error:
         raise UsageError(f"cannot read {flag} {path}: {error.strerror}") from None
 
@@ -50,8 +52,16 @@ class BearerTokens:
         self._tokens = tokens
 
     @classmethod
-    def from_file(cls, path: Path | None, flag: str) -> "BearerTokens | None":
-        return cls(read_secrets(path, flag)) if path else None
+    def followed(cls, path: Path | None, flag: str, reloader: Reloader[Any]) -> "BearerTokens | None":
+        """Those of a file, as it changes."""
+        if path is None:
+            return None
+        tokens = cls([])
+        reloader.follow(flag, lambda: read_secrets(path, flag), tokens._replace)
+        return tokens
+
+    def _replace(self, tokens: list[str]) -> None:
+        self._tokens = tokens
 
     def match(self, authorization: str | None) -> str | None:
         """The token that an `Authorization` value holds, or None. The time taken does not tell how near a miss was."""
@@ -81,9 +91,6 @@ class SecuritySettings(Settings):
         if self.tls_client_ca_file and not self.tls_cert_file:
             raise UsageError("--tls-client-ca-file needs --tls-cert-file and --tls-key-file")
 
-    def admin_tokens(self) -> BearerTokens | None:
-        return BearerTokens.from_file(self.admin_token_file, "--admin-token-file")
-
     def http_tls(self, *, admit_probes: bool = False) -> ssl.SSLContext | None:
         """With `admit_probes`, a client may connect without a certificate, and the app must check for one.
 
@@ -96,17 +103,10 @@ class SecuritySettings(Settings):
         if self.tls_client_ca_file:
             _load_authorities(context, self.tls_client_ca_file)
             context.verify_mode = ssl.CERT_OPTIONAL if admit_probes else ssl.CERT_REQUIRED
+            # A resumed session shows no certificate, and would outlive the removal of its authority.
+            context.options |= ssl.OP_NO_TICKET
+            context.num_tickets = 0
         return context
-
-    def grpc_tls(self) -> "grpc.ServerCredentials | None":
-        import grpc
-
-        if self.tls_cert_file is None or self.tls_key_file is None:
-            return None
-        self.http_tls()  # gRPC reports a bad file only as a failure to bind.
-        authorities = self.tls_client_ca_file.read_bytes() if self.tls_client_ca_file else None
-        identity = (self.tls_key_file.read_bytes(), self.tls_cert_file.read_bytes())
-        return grpc.ssl_server_credentials([identity], authorities, require_client_auth=authorities is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -130,9 +130,10 @@ class ClientTls:
     def grpc(self) -> "grpc.ChannelCredentials":
         import grpc
 
-        self.http()  # gRPC reports a bad file only as a failure to connect.
         files = (self.ca_file, self.cert_file and (self.key_file or self.cert_file), self.cert_file)
-        return grpc.ssl_channel_credentials(*(Path(file).read_bytes() if file else None for file in files))
+        contents = [read_file(Path(file), "the TLS file") if file else None for file in files]
+        self.http()  # gRPC reports a bad file only as a failure to connect.
+        return grpc.ssl_channel_credentials(*contents)
 
 
 def _load_identity(context: ssl.SSLContext, certificate: Path | str, key: Path | str | None) -> None:

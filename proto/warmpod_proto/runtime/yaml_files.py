@@ -6,6 +6,7 @@ import yaml
 
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.text_files import decode_text
+from warmpod_proto.runtime.watched_files import read_bytes
 
 
 def key_of(node: yaml.Node) -> str:
@@ -15,7 +16,7 @@ def key_of(node: yaml.Node) -> str:
 def read_entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     try:
         # A no-break space comes from pasting a web page. It looks like a space, and no option has a use for one.
-        text = decode_text(path.read_bytes()).replace("\u00a0", " ")
+        text = decode_text(read_bytes(path)).replace("\u00a0", " ")
         # Nodes, not values: they have line numbers, and keep `no` and `1.10` as they were typed.
         documents = [node for node in yaml.compose_all(text, yaml.SafeLoader) if not is_null(node)]
     except OSError as error:

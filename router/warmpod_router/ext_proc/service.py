@@ -1,7 +1,7 @@
 """The gRPC service that a gateway calls, with one stream for each request."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import grpc
 
@@ -27,9 +27,9 @@ class EndpointPicker(ExternalProcessorServicer):
         self._pipeline = pipeline
         self._endpoints = endpoints
 
-    def server(self, ready: Callable[[], bool]) -> grpc.aio.Server:
+    def server(self, ready: Callable[[], bool], guards: Sequence[grpc.aio.ServerInterceptor]) -> grpc.aio.Server:
         # A gateway may send a whole body as one message.
-        server = new_server(self._pipeline.settings.max_body_bytes + _MESSAGE_OVERHEAD_BYTES)
+        server = new_server(self._pipeline.settings.max_body_bytes + _MESSAGE_OVERHEAD_BYTES, guards)
         add_ExternalProcessorServicer_to_server(self, server)
         Health([_SERVICE], ready).add_to(server)
         return server

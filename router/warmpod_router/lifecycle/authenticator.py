@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from warmpod_indexer.engines import PRIORITY_HEADERS
-from warmpod_proto.runtime.errors import ApiError
+from warmpod_indexer.fleet.calls import EngineKey
+from warmpod_proto.runtime.errors import ApiError, UsageError
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_router.settings import RouterSettings
 from warmpod_router.tenants.directory import TenantDirectory
 from warmpod_router.tenants.file import DEFAULT, Tenant
@@ -34,10 +36,22 @@ ANONYMOUS = Caller()
 
 
 class Authenticator:
-    def __init__(self, settings: RouterSettings, engine_key: str | None) -> None:
-        self.tenants = TenantDirectory(settings)
-        self._settings = settings
-        self._engine_headers = {"authorization": f"Bearer {engine_key}"} if engine_key else {}
+    tenants: TenantDirectory
+
+    def __init__(self, settings: RouterSettings, engine_key: EngineKey, reloader: Reloader[RouterSettings]) -> None:
+        self._settings, self._engine_key = settings, engine_key
+        self._wants_keys = False
+        reloader.follow("--tenants-file" if settings.tenants_file else "--api-key-file", self._read, self._apply)
+
+    def _read(self) -> TenantDirectory:
+        tenants = TenantDirectory(self._settings)
+        # A file that is cut off before its first `key-file` would otherwise let everyone in.
+        if self._wants_keys and not tenants.has_keys:
+            raise UsageError("no tenant has a key-file any more. To let callers in without a key, restart the router")
+        return tenants
+
+    def _apply(self, tenants: TenantDirectory) -> None:
+        self.tenants, self._wants_keys = tenants, tenants.has_keys
 
     def authenticate(self, headers: Mapping[str, str]) -> Caller:
         """Raises 401."""
@@ -58,7 +72,7 @@ class Authenticator:
             if (tenants.has_keys and not named) or (settings.salt_by_key and not key):
                 raise _unauthorized(has_tried=any(name in headers for name in _KEY_HEADERS))
         # A key that the router has checked goes no further, and pods are shown the router's own.
-        hidden, for_pod = (_KEY_HEADERS, self._engine_headers) if owner else ((), {})
+        hidden, for_pod = (_KEY_HEADERS, self._engine_key.headers) if owner else ((), {})
         identity, salt_key = key if owner or settings.salt_by_key else "", key if settings.salt_by_key else None
         if not tenants.is_in_use:
             return Caller(None, None, identity, salt_key, hidden, for_pod)

@@ -79,7 +79,7 @@ class Intake:
         if isinstance(stored_id, str):
             await self._await_first_checks()
             if owner := self.responses.find(stored_id, context.caller.identity):
-                request.subset, request.rank = frozenset([owner[0].id]), owner[1]
+                request.subset, request.rank, request.is_pinned = frozenset([owner[0].id]), owner[1], True
         if not self.fleet.serving(request.model):
             await self._await_model(request.model)
         return parsed

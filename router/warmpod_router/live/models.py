@@ -31,7 +31,11 @@ class ModelDirectory:
         """How many pods can serve each base model."""
         names = [name for name, served in self._fleet.catalog().items() if name in served.names]
         names += [name for name, (_, is_base) in self._departed.items() if is_base and self._left_lately(name)]
-        return {name: len(self._fleet.serving(name)) for name in names}
+        return {name: len(self.open_pods(name)) for name in names}
+
+    def open_pods(self, model: str | None) -> list[Pod]:
+        """Those that are healthy, and not draining."""
+        return [pod for pod in self._fleet.serving(model) if not pod.spec.drain]
 
     def only_model(self) -> str | None:
         """The base model, if the fleet serves just one. A request may then leave it out."""
@@ -56,7 +60,7 @@ class ModelDirectory:
             return adapter_unavailable(model, route, engines)
         if pods and not any(isolates(pod, request) for pod in pods):
             return isolation_unavailable(model, route, engines)
-        return no_pod(model)
+        return no_pod(model, is_drained=bool(self._fleet.serving(model)) and not self.open_pods(model))
 
     def collect(self) -> Iterator[Metric]:
         pods = GaugeMetricFamily("warmpod_router_model_pods", "Healthy pods that serve a model.", labels=["model"])

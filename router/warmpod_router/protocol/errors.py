@@ -7,8 +7,9 @@ import msgspec
 from warmpod_proto.runtime.errors import ApiError
 
 
-def no_pod(model: str | None) -> ApiError:
-    return try_later(503, "no_pod", f"No healthy pod {f'serves {model[:200]!r}' if model else 'is available'}.")
+def no_pod(model: str | None, *, is_drained: bool = False) -> ApiError:
+    problem = f"No healthy pod {f'serves {model[:200]!r}' if model else 'is available'}"
+    return try_later(503, "no_pod", f"{problem}, but for those that are draining." if is_drained else f"{problem}.")
 
 
 def isolation_unavailable(model: str | None, route: str, engines: Iterable[str]) -> ApiError:

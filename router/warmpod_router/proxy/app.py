@@ -57,7 +57,8 @@ class Proxy:
         if request.method not in ("GET", "HEAD"):
             return None
         if path == HEALTH:
-            return web.Response(status=200 if self.fleet.serving(None) and not self.pipeline.draining else 503)
+            has_pods = any(not pod.spec.drain for pod in self.fleet.serving(None))
+            return web.Response(status=200 if has_pods and not self.pipeline.draining else 503)
         if path != MODELS and not path.startswith(f"{MODELS}/"):
             return None
         may_use = self.pipeline.authenticator.authenticate(request.headers).may_use

@@ -86,6 +86,8 @@ class Submit(Struct, tag=True, kw_only=True):
     """Whether the router itself has set the salt, and so needs an engine that is known to honour it."""
     subset: frozenset[str] | None = None
     """The only pods that may take the leg: those that a gateway names, or the one that stores its response."""
+    is_pinned: bool = False
+    """Whether it names a stored response. Only its pod can serve it, and does so even while it drains."""
     excluded: frozenset[str] = frozenset()
     avoided: frozenset[str] = frozenset()
     """Pods to use only if no other is eligible."""

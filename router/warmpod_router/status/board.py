@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
+from typing import Any
 
 import msgspec
 from aiohttp import web
@@ -17,7 +18,9 @@ from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
 from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_router.lifecycle.context import Leg, RequestRecord
+from warmpod_router.live.draining import DrainState, drain_state
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.scheduling.state.account import TokenAccount
@@ -40,6 +43,7 @@ class PodRow(msgspec.Struct, kw_only=True, gc=False):
     healthy: bool | None
     problem: str | None
     ejected: bool
+    drain: DrainState | None
     failure: str | None
     """Its latest failure, unless it has completed an answer since."""
     models: list[str]
@@ -77,6 +81,9 @@ class StatusReport(msgspec.Struct, kw_only=True):
     now: float
     uptime: float
     indexer_problem: str | None
+    reload_problems: Mapping[str, str]
+    """By source, such as `--api-key-file`."""
+    needs_restart: Sequence[str]
     models_without_pods: list[str]
     window: int
     last_step_seconds: float
@@ -101,7 +108,9 @@ class StatusBoard:
         outliers: OutlierDetector,
         models: ModelDirectory,
         in_flight_by_tenant: Callable[[], Mapping[str, int]],
+        reloader: Reloader[Any],
     ) -> None:
+        self._reloader = reloader
         self._policy, self._fleet, self._scorer = policy, fleet, scorer
         self._ledger, self._outliers, self._models = ledger, outliers, models
         self._in_flight_by_tenant = in_flight_by_tenant
@@ -149,6 +158,8 @@ class StatusBoard:
             now=time.time(),
             uptime=now - self._started,
             indexer_problem=problem,
+            reload_problems=self._reloader.problems(),
+            needs_restart=self._reloader.needs_restart,
             models_without_pods=[model for model, pods in self._models.pod_counts().items() if not pods],
             window=window,
             last_step_seconds=now % (window / STEPS),
@@ -196,6 +207,7 @@ class StatusBoard:
             healthy=pod.healthy if pod else None,
             problem=pod.problem if pod else None,
             ejected=ejected,
+            drain=drain_state(pod, self._ledger) if pod else None,
             failure=self._failures.get(pod_id) if pod_id in self._outliers.failing else None,
             models=models,
             adapters=adapters,

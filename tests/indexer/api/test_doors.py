@@ -17,6 +17,8 @@ from warmpod_indexer.client.remote import RemoteScorer
 from warmpod_indexer.settings import RemoteSettings
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.port_security import PortSecurity
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.security import SecuritySettings, read_secrets
 
 
@@ -118,7 +120,7 @@ async def test_a_router_reaches_a_guarded_indexer_by_name(guarded, folder, tls):
 def test_a_key_that_does_not_fit_its_certificate_is_named(authority):
     settings = SecuritySettings(tls_cert_file=authority.issue("one")[0], tls_key_file=authority.issue("two")[1])
     with pytest.raises(UsageError, match="not a matching"):
-        settings.grpc_tls()
+        PortSecurity(settings, Reloader(settings))
 
 
 @pytest.mark.parametrize(("content", "words"), [(None, "No such file"), (" \n", "is empty"), ("sécret", "ASCII")])

@@ -34,6 +34,13 @@ def test_a_bad_annotation_falls_back_to_the_setting(text):
     assert (spec.id, str(spec.events), spec.replay, spec.ranks) == ("10.0.0.1:8000", "tcp://10.0.0.1:5557", None, 1)
 
 
+@pytest.mark.parametrize(("text", "drains"), [("true", True), (" True", True), ("false", False), ("soon", False)])
+def test_an_annotation_drains_a_pod(text, drains):
+    ready = ReadyPods(SETTINGS)
+    ready.update(pod())
+    assert (ready.update(pod(drain=text)), ready.specs()[0].drain) == (drains, drains)
+
+
 def test_every_rank_needs_a_port():
     assert specs_of(pod(replay_port="65534", ranks="2"))[0].replay.address.port == 65534
     assert specs_of(pod(replay_port="65535", ranks="2"))[0].replay is None

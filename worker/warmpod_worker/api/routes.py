@@ -15,6 +15,7 @@ from warmpod_indexer.tokens.request import Api, InferenceRequest, parse_request,
 from warmpod_proto.runtime.addresses import Endpoint
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response, openai_errors
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.security import BearerTokens
 from warmpod_worker.api.adapter_routes import AdapterRoutes
 from warmpod_worker.api.completions import CompletionAnswer
@@ -31,12 +32,18 @@ _MOST_PROMPTS = 1024
 
 
 class Routes:
-    def __init__(self, settings: WorkerSettings, worker: Worker, tokenizer: ModelTokenizer | None) -> None:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        worker: Worker,
+        tokenizer: ModelTokenizer | None,
+        reloader: Reloader[WorkerSettings],
+    ) -> None:
         self._settings = settings
         self._worker = worker
         self._prompts = Prompts(settings, worker, tokenizer)
         self._responses = ResponseRoutes(worker, self._prompts, settings.prompt_tokens_details)
-        self._keys = BearerTokens.from_file(settings.api_key_file, "--api-key-file")
+        self._keys = BearerTokens.followed(settings.api_key_file, "--api-key-file", reloader)
         # Routers load the tokenizer that `root` names, from a working directory of their own.
         folder = Path(settings.model).expanduser()
         self._root = str(folder.resolve()) if settings.model != DEMO_MODEL and folder.is_dir() else settings.model

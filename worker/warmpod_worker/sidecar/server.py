@@ -11,7 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 
 from warmpod_indexer import engines, keys
 from warmpod_indexer.engines.pages import served_models
-from warmpod_indexer.fleet.calls import EngineCalls, EngineError
+from warmpod_indexer.fleet.calls import EngineCalls, EngineError, EngineKey
 from warmpod_indexer.index import Index
 from warmpod_indexer.streams.metrics import StreamMetrics
 from warmpod_indexer.streams.sockets import Curve
@@ -20,7 +20,7 @@ from warmpod_indexer.streams.sockets.subscription import FetchLimiter, set_model
 from warmpod_indexer.streams.state.stream import Stream
 from warmpod_proto.runtime.http import json_response, listening
 from warmpod_proto.runtime.logs import ThrottledLog
-from warmpod_proto.runtime.security import read_secret
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_worker.sidecar import state_dir
 from warmpod_worker.sidecar.rank import SidecarRank
@@ -36,13 +36,15 @@ _MODELS_TIMEOUT_SECONDS = 5.0
 
 
 @contextlib.asynccontextmanager
-async def serve(settings: SidecarSettings) -> AsyncIterator[None]:
+async def serve(settings: SidecarSettings, reloader: Reloader[SidecarSettings] | None = None) -> AsyncIterator[None]:
+    reloader = reloader or Reloader(settings)
     pod = str(settings.pod_id or settings.engine_spec().id)
     curve = Curve(settings.curve_key_file) if settings.curve_key_file else None
-    api_key = read_secret(settings.engine_api_key_file, "--engine-api-key-file")
+    key = EngineKey(settings.engine_api_key_file, reloader)
     if not keys.NATIVE:
         log.warning(keys.TWIN_NOTICE)
     index, registry = Index(), CollectorRegistry()
+    registry.register(reloader)
     metrics = StreamMetrics(registry, lambda: streams)
     has_replay = settings.engine_replay is not None
     streams = [
@@ -67,9 +69,10 @@ async def serve(settings: SidecarSettings) -> AsyncIterator[None]:
             rank.start(metrics.refuse)
         if settings.http:
             await stack.enter_async_context(listening(_admin_app(ranks, registry), settings.http, "--http"))
-        calls = EngineCalls(api_key)
+        calls = EngineCalls(key)
         stack.push_async_callback(calls.close)
         tasks = await stack.enter_async_context(BackgroundTasks())
+        tasks.start(reloader.run())
         tasks.start(_keep_ticking(index, ranks))
         tasks.start(_follow_models(calls, settings.engine_spec().url, index, pod, ranks))
         stopping = asyncio.Event()

@@ -5,6 +5,8 @@ const STATES = {
   down: "bad",
   ejected: "bad",
   failing: "bad",
+  draining: "warn",
+  idle: "dim",
   starting: "dim",
   recovering: "warn",
   partial: "warn",
@@ -14,12 +16,14 @@ const STATES = {
 };
 
 function stateOf(pod) {
+  if (pod.drain) return pod.drain;
   if (pod.healthy === false) return pod.problem ? "down" : "starting";
   return pod.ejected ? "ejected" : pod.failure ? "failing" : (pod.state ?? "unknown");
 }
 
 // What is wrong with a pod, and what to do about it. Empty for one that is exact and serves.
 function noteOf(pod) {
+  if (pod.drain) return pod.drain === "idle" ? "It is drained, and can be stopped." : "It finishes its requests, and gets no new ones.";
   if (pod.healthy === false) return pod.problem ? `It gets no requests: ${pod.problem}.` : "";
   if (pod.ejected || pod.failure)
     return `${pod.failure ?? ""} ${pod.ejected ? "It is ejected, and will be tried again. " : ""}Read its engine's log.`;
