@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import socket
+import tracemalloc
 
 import pytest
 from aiohttp import web
@@ -162,3 +163,37 @@ async def test_an_answer_is_in_flight_until_it_is_read_and_a_client_that_never_r
             assert await it.metric("router_in_flight") == 1
             await it.reaches(1, "router_requests_total", status="499")
             await it.reaches(0, "router_buffered_bytes")
+
+
+@pytest.mark.parametrize("rests", [False, True], ids=["in flight", "resting"])
+async def test_finished_headers_cannot_fill_the_budget_either(rests):
+    sent = raw_post(BODY, headers=b"A: %b\r\n" % (b"x" * 10_000) * 5)
+    async with rig(1, max_buffered_bytes=MIB) as it:
+        clients, budget = [], it.server.pipeline.budget
+        for _ in range(1, 4):
+            clients.append(await connect(it, sent if rests else sent[:-1]))
+            await eventually(lambda: budget.used > len(clients) * 200_000, seconds=5)
+        clients.append(await connect(it, sent))
+        assert (await received(clients[-1])).startswith(b"HTTP/1.1 429")
+        assert (await it.post(chat())).status == 200
+        for client in clients:
+            client.close()
+        await eventually(lambda: budget.reserved == 0)
+
+
+async def test_a_resting_connection_does_not_keep_its_last_answer():
+    async def large(request):
+        response = web.StreamResponse(headers={"Content-Type": "application/json"})
+        await response.prepare(request)
+        await response.write(b'"%b"' % (b"x" * 3 * MIB))
+        return response
+
+    async with rig(1) as it:
+        it.script.append(large)
+        tracemalloc.start()
+        try:
+            async for _ in (await it.open(embedding(1), EMBEDDINGS)).content.iter_any():
+                pass
+            await eventually(lambda: tracemalloc.get_traced_memory()[0] < 2 * MIB, "the answer to be freed", seconds=5)
+        finally:
+            tracemalloc.stop()

@@ -25,8 +25,8 @@ class Proxy:
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         connection = cast(ClientConnection, request.protocol)
-        connection.begin(request)
         try:
+            connection.begin(request)
             if (answer := self._answer_here(request)) is None:
                 return await self._forward(request, connection)
         except ApiError as error:

@@ -15,6 +15,8 @@ from warmpod_proto.runtime.http import error_response
 from warmpod_router.lifecycle.budget import MemoryBudget, Reservation
 
 _LONGEST_HEADER_BYTES = 16 * 1024
+_USUAL_HEADERS_BYTES = 4 * 1024  # --max-in-flight bounds these.
+_HEADER_COPIES = 4  # As bytes and as text, from the client and for the pod.
 _SWEEP_SECONDS = 0.25
 # Behind a client that does not read, the buffers for the pod's answer fill up to about this.
 _STALLED_STREAM_BYTES = 512 * 1024
@@ -69,12 +71,18 @@ class ClientConnection(web.RequestHandler):
         self.is_serving = False
         self._memory = Reservation(server.budget)
         self._body: aiohttp.StreamReader | None = None
-        self._header_bytes = self._unsent_bytes = 0
+        self._header_bytes = self._kept_bytes = self._unsent_bytes = 0
         self._stalled_seconds = 0.0
 
     def begin(self, request: web.BaseRequest) -> None:
+        """Raises 429. aiohttp keeps a request's headers until the connection's next request, so they count as long."""
         self.is_serving, self._body, self._header_bytes, self._stalled_seconds = True, request.content, 0, 0.0
-        self._memory.resize(0)
+        size = len(request.raw_path) + sum([len(name) + len(value) for name, value in request.raw_headers])
+        self._kept_bytes = _HEADER_COPIES * size if size > _USUAL_HEADERS_BYTES else 0
+        self._memory.resize(self._kept_bytes)
+        if self._kept_bytes and self.server.budget.is_nearly_full:
+            self.close()
+            raise self.server.budget.exhausted()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -110,7 +118,7 @@ class ClientConnection(web.RequestHandler):
             error = ApiError(status, "The request is not valid HTTP, or has too many headers.", code="invalid_http")
         else:
             error = ApiError(status, "The router failed. Its log has the cause.", code="internal_error")
-        answer = error_response(error)
+        answer = error_response(error, request.path)
         answer.force_close()
         return answer
 
@@ -119,10 +127,12 @@ class ClientConnection(web.RequestHandler):
         unsent, before = self._socket.get_write_buffer_size(), self._unsent_bytes
         owes_headers = not self.is_serving and (self._header_bytes or self._body is None)
         if not (unsent or before or owes_headers):
+            if self._kept_bytes and not self.is_serving and self.server.budget.is_nearly_full:
+                self._socket.close()
             return
         self._unsent_bytes = unsent
         self._stalled_seconds = self._stalled_seconds + _SWEEP_SECONDS if owes_headers or unsent >= before else 0.0
-        self._memory.resize(self._header_bytes + _STALLED_STREAM_BYTES * bool(unsent))
+        self._memory.resize(self._header_bytes + self._kept_bytes + _STALLED_STREAM_BYTES * bool(unsent))
         crowds_out = self._memory.size and not self._memory.fits(self._memory.size, bulk=True)
         if self._stalled_seconds > timeout or (crowds_out and self._stalled_seconds > _SWEEP_SECONDS):
             self._socket.abort()

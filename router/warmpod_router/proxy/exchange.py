@@ -171,6 +171,8 @@ class ProxyExchange:
     async def _finish(self, ending: bytes) -> None:
         """An answer is in flight until its last byte is written."""
         await self.answer.write_eof(ending)
+        if isinstance(self.answer, web.Response):
+            self.answer.body = None  # aiohttp keeps an answer for as long as its connection rests.
         while (client := self._request.transport) is not None and client.get_write_buffer_size():  # noqa: ASYNC110
             await asyncio.sleep(_FLUSH_POLL_SECONDS)
 
