@@ -74,7 +74,24 @@ async def test_an_error_event_before_any_output_is_retried_unseen(opening, endin
         assert await it.metric("router_pod_failures_total", pod=it.seen[0].pod) == 1
 
 
-@pytest.mark.parametrize("fault", [stream(ROLE, pause, crash), stream(ROLE), error_under_200])
+async def empty_under_200(request):
+    return web.Response(content_type="application/json")
+
+
+ABORT = event({"choices": [{"index": 0, "delta": {"content": ""}, "finish_reason": "abort"}]})
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        stream(ROLE, pause, crash),
+        stream(ROLE),
+        stream(ROLE, DONE),
+        stream(ABORT, DONE),
+        error_under_200,
+        empty_under_200,
+    ],
+)
 async def test_so_are_other_endings_without_output(fault):
     async with rig() as it:
         it.script += [fault, stream(EVENT, DONE)]
@@ -143,6 +160,28 @@ async def test_requests_that_fail_everywhere_eject_no_pod(code):
             assert await it.metric("router_pods_set_aside") == 0
         assert (await it.post(chat())).status == 200
         assert await it.metric("router_pods_set_aside") == 0
+
+
+async def test_a_refused_key_counts_against_no_pod_when_another_key_sends_the_same_body():
+    async def check_key(request):
+        return await (answer if request.headers["Authorization"] == "Bearer right" else status(401))(request)
+
+    async with rig(policy="longest-prefix") as it:
+        for pod in it.pods:
+            pod.unscripted = check_key
+        body = chat("A warm prefix. " * 20)
+        answers = [await it.post(body, headers={"Authorization": f"Bearer {key}"}) for key in ("right", "no", "right")]
+        assert [each.status for each in answers] == [200, 401, 200]
+        assert len({each.headers["x-warmpod-pod"] for each in answers}) == 1
+
+
+async def test_the_picker_too_sees_an_error_under_200_on_a_route_without_a_prompt():
+    async with gateway(1) as it:
+        exchange = it.exchange()
+        await exchange.request(b'{"model": "demo", "input": "a"}', "/v1/embeddings")
+        await exchange.start_answer(kind="application/json")
+        await exchange.relay(b'{"error": {"code": 500}}', end=True)
+        assert await it.metric("router_failures_total") == 1
 
 
 async def test_most_of_a_pool_is_never_ejected():
@@ -269,3 +308,11 @@ async def test_a_model_whose_pods_have_left_is_down_and_not_unknown():
             assert (response.status, response.headers["Retry-After"]) == (503, "1")
         assert await it.refusal(chat(model="never")) == (404, "model_not_found")
         assert it.server.models.pod_counts() == {"demo": 0, "other": 1}
+
+
+@pytest.mark.parametrize("has_had_a_pod", [True, False])
+async def test_so_is_the_model_of_a_body_that_names_none(has_had_a_pod):
+    async with rig(int(has_had_a_pod)) as it:
+        for pod in it.pods:
+            it.server.fleet._remove(pod.id)
+        assert await it.refusal({"messages": chat()["messages"]}) == (503, "no_pod")

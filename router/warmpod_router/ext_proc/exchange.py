@@ -133,7 +133,8 @@ class GatewayExchange:
                     if leg.events.feed(data) and leg.events.has_output and leg.first_output_at is None:
                         leg.first_output_at = time.monotonic()
                 elif (
-                    (context.route.body is BodyKind.PROMPT or leg.request.tenant)
+                    # The verdict needs the start of any answer, and the usage needs all of it.
+                    (context.route.body is BodyKind.PROMPT or leg.request.tenant or not leg.document)
                     and len(leg.document) < LONGEST_DOCUMENT_BYTES
                     and context.memory.try_add(len(data))
                 ):

@@ -11,7 +11,7 @@ from warmpod_router.settings import RouterSettings
 from warmpod_router.tenants.directory import TenantDirectory
 from warmpod_router.tenants.file import DEFAULT, Tenant
 
-_KEY_HEADERS = ("authorization", "x-api-key")
+KEY_HEADERS = ("authorization", "x-api-key")
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,9 +70,9 @@ class Authenticator:
         if owner is None:
             key = offered[0].strip() if offered else ""  # The pods check it.
             if (tenants.has_keys and not named) or (settings.salt_by_key and not key):
-                raise _unauthorized(has_tried=any(name in headers for name in _KEY_HEADERS))
+                raise _unauthorized(has_tried=any(name in headers for name in KEY_HEADERS))
         # A key that the router has checked goes no further, and pods are shown the router's own.
-        hidden, for_pod = (_KEY_HEADERS, self._engine_key.headers) if owner else ((), {})
+        hidden, for_pod = (KEY_HEADERS, self._engine_key.headers) if owner else ((), {})
         identity, salt_key = key if owner or settings.salt_by_key else "", key if settings.salt_by_key else None
         if not tenants.is_in_use:
             return Caller(None, None, identity, salt_key, hidden, for_pod)

@@ -90,6 +90,7 @@ class RequestContext:
     body: bytes = field(default=b"", repr=False)
     """The body as any pod gets it. A leg may change it further."""
     body_hash: int = 0
+    """Of its route, key and body. A client's own retry has the same one."""
     request: Submit = field(default_factory=lambda: Submit(leg=0), repr=False)
     """What the scheduler is asked. The stages fill it in. Its `model` may be one that no pod serves."""
     own_model: str | None = None

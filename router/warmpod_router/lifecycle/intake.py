@@ -14,6 +14,7 @@ from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
 from warmpod_proto.runtime.errors import missing_model, model_not_found
+from warmpod_router.lifecycle.authenticator import KEY_HEADERS
 from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
 from warmpod_router.lifecycle.watchdog import Watch
 from warmpod_router.live.models import ModelDirectory
@@ -49,6 +50,9 @@ class Intake:
         watch.limit = math.inf
         context.request.rank = _number(exchange.headers.get(RANK_HEADER), 5)
         context.request.fallbacks = exchange.fallbacks
+        # A pod may refuse one caller's key, and another pod serve the same body for another caller.
+        asked = [context.route.path, *(exchange.headers.get(name) for name in KEY_HEADERS)]
+        context.body_hash = xxhash.xxh3_64_intdigest(ascii(asked).encode())
 
     def room_to_parse(self, context: RequestContext) -> AbstractAsyncContextManager[None]:
         return context.memory.scratch(_PARSED_BYTES_PER_BYTE * len(context.body))
@@ -75,7 +79,7 @@ class Intake:
         if context.caller.salt_key is not None and route.body is not BodyKind.NONE:
             request.must_isolate = request.salted = True
         request.route, request.size_hint = route.name, len(context.body) // _BYTES_PER_TOKEN * route.runs_model
-        context.body_hash = xxhash.xxh3_64_intdigest(context.body, xxhash.xxh3_64_intdigest(route.path.encode()))
+        context.body_hash = xxhash.xxh3_64_intdigest(context.body, context.body_hash)
         if isinstance(stored_id, str):
             await self._await_first_checks()
             if owner := self.responses.find(stored_id, context.caller.identity):
@@ -105,6 +109,8 @@ class Intake:
         return parsed
 
     def _default_model(self, context: RequestContext) -> str | None:
+        if not self.fleet.catalog():
+            return ""  # With no pod, a body that names no model must get 503 like the others, not 400.
         tenant = context.caller.tenant
         return min(tenant.models) if tenant and tenant.models and len(tenant.models) == 1 else self.models.only_model()
 

@@ -107,6 +107,8 @@ class EventStream:
                 case {"response": {"id": str(response_id)}}:
                     self.response_id = response_id
             self.error_status = self.error_status or error_status(event)
+            if not (self.has_output or self.error_status) and _ends_without_output(event):
+                self.error_status = 502
             self.has_output = self.has_output or (not self.error_status and _is_output(event))
 
 
@@ -133,6 +135,14 @@ def error_status(answer: object) -> int | None:
 
 def document_error_status(document: bytes) -> int | None:
     return error_status(_decode(document)) if b'"error"' in document[:32] and len(document) < _LONGEST_EVENT else None
+
+
+def _ends_without_output(event: Any) -> bool:
+    """Even an empty answer has a finish reason before `[DONE]`. An engine that is shutting down gives "abort"."""
+    match event:
+        case {"choices": [{"finish_reason": "abort" | "error"} as choice]}:
+            return not (choice.get("text") or _has_content(choice.get("delta"), ("role",)))
+    return isinstance(event, bytes) and event == b"[DONE]"
 
 
 def _is_output(event: Any) -> bool:

@@ -102,8 +102,9 @@ class ProxyExchange:
             if not (has_room and waits):
                 break
         else:
-            if events is not None and events.is_open and not context.is_replayed:
-                raise aiohttp.ClientPayloadError("the stream ended before its first output")
+            is_empty = not size and response.status == 200 and context.route.runs_model
+            if not context.is_replayed and (is_empty if events is None else events.is_open):
+                raise aiohttp.ClientPayloadError("the answer ended before its first output")
         self._opening = b"".join(chunks)
         if events is None and response.content.at_eof():
             leg.document = self._opening
