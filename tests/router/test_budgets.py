@@ -9,8 +9,9 @@ import tracemalloc
 import pytest
 from aiohttp import web
 
-from tests.router.test_ext_proc import BODY, gateway
+from tests.router.test_ext_proc import BODY, gateway, headers
 from tests.support.scripted_pods import CHAT, DONE, EVENT, after, chat, eventually, rig, stream
+from warmpod_proto.stubs import ext_proc_pb2 as pb
 
 MIB = 2**20
 EMBEDDINGS = "/v1/embeddings"
@@ -197,3 +198,18 @@ async def test_a_resting_connection_does_not_keep_its_last_answer():
             await eventually(lambda: tracemalloc.get_traced_memory()[0] < 2 * MIB, "the answer to be freed", seconds=5)
         finally:
             tracemalloc.stop()
+
+
+async def test_the_picker_finds_room_for_a_body_before_it_lets_the_gateway_send_it():
+    body = embedding(3 * MIB)
+    stated = {":path": EMBEDDINGS, "content-length": str(len(body))}
+    async with gateway(max_buffered_bytes=6 * MIB) as it:
+        first, second = it.exchange(), it.exchange()
+        await first.tell(request_headers=headers(stated))
+        await eventually(lambda: it.server.pipeline.budget.used == len(body), seconds=5)
+        await second.tell(request_headers=headers(stated))
+        assert (await second.call.read()).immediate_response.status.code == 429
+        await first.tell(request_body=pb.HttpBody(body=body, end_of_stream=True))
+        assert (await first.call.read()).HasField("request_headers")
+        first.call.cancel()
+        await it.reaches(0, "router_buffered_bytes")

@@ -18,6 +18,7 @@ from warmpod_router.protocol.routes import BodyKind
 Messages = AsyncIterator[pb.ProcessingRequest]
 _SUBSET = ("envoy.lb.subset_hint", "x-gateway-destination-endpoint-subset")
 _SERVED = (replies.LB_NAMESPACE, "x-gateway-destination-endpoint-served")
+_LONGEST_KEPT_BYTES = 16 * 1024
 
 
 class GatewayLeft(asyncio.CancelledError):
@@ -26,6 +27,7 @@ class GatewayLeft(asyncio.CancelledError):
 
 class GatewayExchange:
     fallbacks = 0
+    may_read_whole_body = True
 
     def __init__(self, first: pb.ProcessingRequest, messages: Messages, stream: Context, endpoints: Endpoints) -> None:
         self.headers: Mapping[str, str] = replies.read_headers(first.request_headers)
@@ -46,6 +48,8 @@ class GatewayExchange:
             await self._receive()
             self._subset = _metadata(self._last, *_SUBSET) if self._subset is None else self._subset
             if chunk := self._last.request_body.body:
+                if len(chunk) > _LONGEST_KEPT_BYTES:  # Only a new message frees the old one's memory.
+                    self._last = pb.ProcessingRequest(request_body=pb.HttpBody(end_of_stream=_ends_request(self._last)))
                 return chunk
         return b""
 

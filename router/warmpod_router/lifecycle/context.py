@@ -160,6 +160,8 @@ class Exchange(Protocol):
 
     headers: Mapping[str, str]
     fallbacks: int
+    may_read_whole_body: bool
+    """Whether one `read` can bring all of a body. Room for it is then reserved first."""
 
     def accept(self) -> None:
         """Raises `ApiError` if the front end cannot carry the request."""

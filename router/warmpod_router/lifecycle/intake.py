@@ -38,11 +38,14 @@ class Intake:
 
     async def read(self, context: RequestContext, exchange: Exchange, watch: Watch) -> None:
         limit, encoding = self.settings.max_body_bytes, exchange.headers.get("content-encoding", "")
-        if (_number(exchange.headers.get("content-length"), 20) or 0) > limit:
+        if (stated := _number(exchange.headers.get("content-length"), 20) or 0) > limit:
             raise body_too_large(limit)
+        context.memory.add(ahead := stated if exchange.may_read_whole_body else 0)
 
         def on_part(size: int) -> None:
-            context.memory.add(size)
+            nonlocal ahead
+            context.memory.add(max(0, size - ahead))
+            ahead = max(0, ahead - size)
             watch.quiet = 0.0
 
         watch.limit = self.settings.client_timeout

@@ -29,6 +29,7 @@ _FLUSH_POLL_SECONDS = 0.02
 
 class ProxyExchange:
     fallbacks = 0
+    may_read_whole_body = False
     answer: web.StreamResponse
 
     def __init__(
