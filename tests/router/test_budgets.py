@@ -12,6 +12,7 @@ from aiohttp import web
 from tests.router.test_ext_proc import BODY, gateway, headers
 from tests.support.scripted_pods import CHAT, DONE, EVENT, after, chat, eventually, rig, stream
 from warmpod_proto.stubs import ext_proc_pb2 as pb
+from warmpod_router.lifecycle import intake
 
 MIB = 2**20
 EMBEDDINGS = "/v1/embeddings"
@@ -213,3 +214,19 @@ async def test_the_picker_finds_room_for_a_body_before_it_lets_the_gateway_send_
         assert (await first.call.read()).HasField("request_headers")
         first.call.cancel()
         await it.reaches(0, "router_buffered_bytes")
+
+
+async def test_unfinished_bodies_cannot_keep_the_budget_full(monkeypatch):
+    monkeypatch.setattr(intake, "_CROWDED_BODY_SECONDS", 0.2)
+    async with rig(1, max_buffered_bytes=MIB) as it:
+        clients, budget = [], it.server.pipeline.budget
+        for _ in range(3):
+            clients.append(await connect(it, raw_post(embedding(250_000), EMBEDDINGS)[:-1]))
+        await asyncio.sleep(0.5)
+        assert it.server.pipeline.in_flight == 3
+        clients.append(await connect(it, raw_post(embedding(250_000), EMBEDDINGS)[:-1]))
+        assert (await asyncio.wait_for(received(clients[0]), 5)).startswith(b"HTTP/1.1 429")
+        assert budget.used <= 0.75 * MIB
+        assert (await it.post(embedding(100_000), EMBEDDINGS)).status == 200
+        for client in clients:
+            client.close()

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import time
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ from warmpod_router.settings import RouterSettings
 _BYTES_PER_TOKEN = 4
 _PARSED_BYTES_PER_BYTE = 4
 _FIRST_CHECKS_SECONDS = 2.0
+_CROWDED_BODY_SECONDS = 5.0  # How long a body may take to arrive while the memory budget is nearly full.
 
 
 @dataclass
@@ -48,9 +50,13 @@ class Intake:
             ahead = max(0, ahead - size)
             watch.quiet = 0.0
 
-        watch.limit = self.settings.client_timeout
+        def crowds_out() -> bool:
+            is_slow = time.monotonic() - context.arrived_at > _CROWDED_BODY_SECONDS
+            return is_slow and context.memory.size > 0 and not context.memory.fits(context.memory.size, bulk=True)
+
+        watch.limit, watch.crowds_out = self.settings.client_timeout, crowds_out
         context.body = await decoded_body(exchange.read, encoding, limit, on_part)
-        watch.limit = math.inf
+        watch.limit, watch.crowds_out = math.inf, None
         context.request.rank = _number(exchange.headers.get(RANK_HEADER), 5)
         context.request.fallbacks = exchange.fallbacks
         # A pod may refuse one caller's key, and another pod serve the same body for another caller.

@@ -86,6 +86,8 @@ def stalled_client(stall: Stalled) -> ApiError:
     """The refusal of a request that was still arriving, or being held."""
     if stall.cause is Stall.SHUTDOWN:
         return try_later(503, "shutting_down", "The router is shutting down.")
+    if stall.cause is Stall.CROWDED:
+        return try_later(429, "buffers_full", "The body came too slowly for a router that is short of memory.")
     return ApiError(408, f"No more of the body came for {stall.seconds:g} s.", code="client_timeout")
 
 

@@ -23,6 +23,7 @@ class Stall(Enum):
     FROZEN = "frozen"
     CLOSED = "closed"
     SHUTDOWN = "shutdown"
+    CROWDED = "crowded"
 
 
 class Stalled(Exception):
@@ -35,7 +36,7 @@ class Stalled(Exception):
 class Watch:
     """Within it, an `await` raises `Stalled` once nothing has moved for `limit` seconds."""
 
-    __slots__ = ("_stalled", "_task", "_watches", "can_move", "limit", "pod", "quiet")
+    __slots__ = ("_stalled", "_task", "_watches", "can_move", "crowds_out", "limit", "pod", "quiet")
 
     def __init__(self, watches: set["Watch"], limit: float, pod: Pod | None) -> None:
         self._watches = watches
@@ -45,6 +46,8 @@ class Watch:
         """The pod that is being waited for, if any."""
         self.can_move: Callable[[], bool] | None = None
         """Set while nothing has come from the pod. It tells whether another pod could take the request."""
+        self.crowds_out: Callable[[], bool] | None = None
+        """Set while a body arrives. It tells whether that is too slow for the memory that it keeps from others."""
         self.quiet = 0.0
         """Seconds without progress. Set it to 0 whenever something moves."""
 
@@ -100,6 +103,8 @@ class Watchdog:
             for watch in self._watches:
                 if watch.quiet >= watch.limit:
                     watch.interrupt(Stall.TIMEOUT)
+                elif watch.crowds_out and watch.crowds_out():
+                    watch.interrupt(Stall.CROWDED)
                 # An engine that is shutting down may leave its connections open, and never answer on them.
                 elif watch.can_move and watch.pod and watch.pod.refusing and watch.can_move():
                     watch.interrupt(Stall.CLOSED)
