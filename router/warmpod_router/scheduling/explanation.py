@@ -57,7 +57,7 @@ def explanation(
             in_flight=candidate.target.running,
             queued_tokens=candidate.target.queued_tokens + candidate.target.peers.queued_tokens,
             cost=sum(terms),
-            terms=dict(zip(names, terms, strict=True)),
+            terms=dict(zip(names, terms, strict=True)) if names else {},
             chosen=position == 0,
         )
         for position, (terms, candidate) in enumerate(priced)

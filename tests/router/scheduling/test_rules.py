@@ -99,6 +99,11 @@ def test_explain_names_the_pod_that_is_then_chosen_and_books_nothing(policy):
     assert fleet.choose(1000, hits).pod == explanation.pods[0].pod
 
 
+def test_a_policy_need_not_name_its_terms_to_be_explained(monkeypatch):
+    monkeypatch.setattr("warmpod_router.scheduling.policies.rules.LeastLoad.terms", ())
+    assert [pod.terms for pod in Harness("ab", "least-load").explain(1000, {}).pods] == [{}, {}]
+
+
 def test_ranks_are_separate_caches_and_a_client_may_pin_one():
     fleet = Harness("a")
     fleet.set_pod("a", ranks=3)

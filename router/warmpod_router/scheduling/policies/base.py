@@ -9,7 +9,7 @@ Terms = tuple[float, ...]
 
 class Policy(ABC):
     terms: tuple[str, ...] = ()
-    """The names of the numbers that `price` gives for a candidate, as an explanation shows them."""
+    """The names of the numbers that `price` gives for a candidate, as an explanation shows them. Optional."""
 
     moves_held_legs = False
     """Whether a held leg is priced again, and may change its target. That takes a `price` that weighs `ahead`."""
