@@ -241,3 +241,17 @@ async def test_a_drain_waits_for_streams_but_not_for_a_health_watch():
         assert not running.done()
         await exchange.relay(DONE, end=True)
         await running
+
+
+async def test_a_gateway_that_leaves_while_it_gets_the_body_back_is_no_fault_of_the_router(caplog):
+    body = json.dumps({"model": "demo", "input": "a" * 8 * 2**20}).encode()
+    async with gateway(1) as it:
+        for _ in range(10):
+            exchange = it.exchange()
+            await exchange.tell(request_headers=headers({":path": "/v1/embeddings"}))
+            await exchange.tell(request_body=pb.HttpBody(body=body, end_of_stream=True))
+            await exchange.call.read()
+            exchange.call.cancel()
+        await it.comes_to_rest()
+        assert await it.metric("router_requests_total", status="499") == 10
+    assert "ExecuteBatchError" not in caplog.text

@@ -5,6 +5,8 @@ import time
 from collections.abc import AsyncIterator, Iterable, Mapping
 from itertools import chain
 
+import grpc
+
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.rpc import Context
 from warmpod_proto.stubs import ext_proc_pb2 as pb
@@ -61,8 +63,11 @@ class GatewayExchange:
 
     async def flush(self) -> None:
         unsent, self._unsent = self._unsent, []
-        for reply in chain.from_iterable(unsent):
-            await self._stream.write(reply)
+        try:
+            for reply in chain.from_iterable(unsent):
+                await self._stream.write(reply)
+        except grpc.aio.InternalError:  # A write can fail before gRPC cancels the task.
+            raise GatewayLeft from None
 
     async def send(self, context: RequestContext, leg: Leg) -> None:
         """The gateway does its own retries. So a second leg only follows it to the fallback that it has used."""
