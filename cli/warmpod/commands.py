@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
@@ -19,6 +20,8 @@ from warmpod_proto.runtime.tasks import BackgroundTaskFailed
 
 log = logging.getLogger(__name__)
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 @dataclass(frozen=True)
 class Command:
@@ -27,6 +30,7 @@ class Command:
     entry: str
     """A function from settings to an exit status or, for a server, an async context manager that serves."""
     server: bool = False
+    has_memory_budget: bool = False
     shares_config_with: str | None = None
     unshared_keys: tuple[str, ...] = ()
     """Keys that mean something else to that command, and are not read from its file."""
@@ -41,6 +45,8 @@ class Command:
     def serve(self, load_settings: Callable[[], Sequence[Any]]) -> int:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # Until the loop runs, there is nothing to reload.
         _raise_open_file_limit()
+        if self.has_memory_budget:
+            return_large_blocks()
         reloader = Reloader(load_settings()[0], settings_reader(load_settings))
         return uvloop.run(_serve_until_signalled(resolve_name(self.entry), reloader))
 
@@ -56,6 +62,7 @@ COMMANDS = {
         "warmpod_router.settings:RouterSettings",
         "warmpod_router.server:serve",
         server=True,
+        has_memory_budget=True,
     ),
     "indexer": Command(
         "Follow pods' KV events, and answer how much of a prompt each pod holds.",
@@ -102,6 +109,13 @@ def _raise_open_file_limit() -> None:
     wanted = 65536 if hard == resource.RLIM_INFINITY else hard
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def return_large_blocks() -> None:
+    """By default glibc keeps freed blocks of up to 32 MiB, which adds 40% to a router's peak under large bodies."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 8 * 2**20)  # Fixing the first leaves this at 128 KiB, which costs CPU.
 
 
 async def _serve_until_signalled(
