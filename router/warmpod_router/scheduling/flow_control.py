@@ -14,12 +14,12 @@ from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, step_work
 from warmpod_router.scheduling.state.target import Target
 
 # Prefills may queue on a pod for as long as this many empty steps take. With fewer, the steps' fixed cost adds up.
-_BACKLOG_STEPS = 12
+_BACKLOG_STEPS = 20
 # The share of seats and cache that is kept free while a higher priority is active.
 _HEADROOM = 0.06
 _ACTIVE_SECONDS = 300.0
 # How much of its expected answer a running request is counted with. Requests end at different times.
-_GROWTH = 0.7
+_GROWTH = 0.85
 _RECHECK_SECONDS = 0.25
 _SEAT_PROBE_SECONDS, _SEAT_PROBE_FACTOR = 120.0, 1.25
 
@@ -27,6 +27,8 @@ _SEAT_PROBE_SECONDS, _SEAT_PROBE_FACTOR = 120.0, 1.25
 @dataclass(slots=True)
 class _Capacity:
     growth_tokens: float = 0.0
+    sent_tokens: float = 0.0
+    """Of the legs that were sent since the last reading of the metrics."""
     seats: int | None = None
     """The engine's limit on its batch, which no metric states."""
     seats_seen_at: float = 0.0
@@ -46,7 +48,9 @@ class FlowControl:
         return [priority for priority, at in self._seen_at.get(pool, {}).items() if now - at < _ACTIVE_SECONDS]
 
     def book(self, target: Target, charge: Charge, sign: int) -> None:
-        self._capacity(target).growth_tokens += sign * _GROWTH * charge.output_tokens
+        capacity = self._capacity(target)
+        capacity.growth_tokens += sign * _GROWTH * charge.output_tokens
+        capacity.sent_tokens += max(0, sign) * charge.tokens
 
     def hold(self, charge: Charge, best: Candidate, now: float) -> float:
         """The seconds until the target may have room for the leg. At 0 it has."""
@@ -59,14 +63,17 @@ class FlowControl:
         # The speeds may be wrong, or the engine out of seats, so first tokens that have not come count too.
         if target.queue and (now > target.queue[0].due + 2 * allowance or target.queued_tokens > 2 * STEP_TOKENS):
             return _RECHECK_SECONDS
-        yields = charge.tenant.priority < max(self.active_priorities(target.pool, now), default=-math.inf)
-        return 0.0 if self._has_room(charge, best, _HEADROOM if yields else 0.0) else _RECHECK_SECONDS
+        priority, active = charge.tenant.priority, self.active_priorities(target.pool, now) or [charge.tenant.priority]
+        headroom = _HEADROOM if priority < max(active) else 0.0
+        # Lower priorities are counted with room to grow, which they must not keep from a higher one.
+        growth = 0.0 if priority == max(active) > min(active) else self._capacity(target).growth_tokens
+        return 0.0 if self._has_room(charge, best, headroom, growth) else _RECHECK_SECONDS
 
     def measured(self, target: Target, load: EngineLoad) -> None:
         """An engine is out of seats if it twice runs the same number and lets others wait, with memory to spare."""
         if (capacity := self._capacities.get(target)) is None:
             return
-        now = load.measured_at
+        now, capacity.sent_tokens = load.measured_at, 0.0
         prefilling = sum(booking.due > now for booking in target.queue) + (target.peers.free_at > now) * load.waiting
         stuck = load.running and load.waiting > prefilling and load.kv_usage < 0.9
         if stuck and capacity.stuck_at == load.running:
@@ -78,7 +85,7 @@ class FlowControl:
             capacity.seats, capacity.seats_seen_at = math.ceil(capacity.seats * _SEAT_PROBE_FACTOR), now
         capacity.stuck_at = load.running if stuck else None
 
-    def _has_room(self, charge: Charge, best: Candidate, headroom: float) -> bool:
+    def _has_room(self, charge: Charge, best: Candidate, headroom: float, growth: float) -> bool:
         target, capacity = best.target, self._capacity(best.target)
         if seats := capacity.seats:
             # The highest priority may queue one request in the engine, which then never waits for the router.
@@ -89,10 +96,12 @@ class FlowControl:
         if not target.cache_tokens:
             return True
         tokens = target.distinct_tokens + target.peers.distinct_tokens + target.outside.distinct_tokens
-        tokens += capacity.growth_tokens * target.running / target.in_flight + best.reserved_tokens
-        tokens += charge.tokens - best.shared + _GROWTH * charge.output_tokens
-        # A sliding window takes less cache than its tokens.
-        return tokens * min(1.0, target.memory_scale or 1.0) <= (1 - headroom) * target.cache_tokens
+        tokens += growth * target.running / target.in_flight
+        tokens *= min(1.0, target.memory_scale or 1.0)  # A sliding window takes less cache than its tokens.
+        if headroom and target.engine:
+            tokens = max(tokens, target.engine.kv_usage * target.cache_tokens + capacity.sent_tokens)
+        tokens += best.reserved_tokens + charge.tokens - best.shared + _GROWTH * charge.output_tokens
+        return tokens <= (1 - headroom) * target.cache_tokens
 
     def _capacity(self, target: Target) -> _Capacity:
         return self._capacities.get(target) or self._capacities.setdefault(target, _Capacity())
