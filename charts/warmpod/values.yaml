@@ -80,6 +80,17 @@ router:
   extraVolumes: []
   extraVolumeMounts: []
 
+# The teams that share the fleet, by name. Behind a gateway, set `tenant-header` in router.config and leave out `keys`.
+tenants: {}
+#  chat:
+#    keys: {name: chat-keys, key: keys}  # An existing Secret, with one key a line.
+#    priority: 10
+#    weight: 1
+#    maxInFlight: 200
+#    tokensPerMinute: 2000000
+#    models: [Qwen/Qwen3-8B]
+#    isolateCache: false
+
 indexer:
   # If false, each router keeps an index of its own.
   enabled: true
@@ -125,6 +136,8 @@ secrets:
   # Encrypts events between sidecars and indexers: any text of 16 characters or more.
   curveKey: {name: "", key: key}
   redisPassword: {name: "", key: password}
+  # Any long random text. Tenants with isolateCache need it.
+  saltSecret: {name: "", key: secret}
   # With tls.crt, tls.key and ca.crt. Turns on TLS for every listener of routers and indexers.
   tls: {name: ""}
 

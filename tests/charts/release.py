@@ -9,7 +9,7 @@ from tests.charts.chart import CHART, flags
 from tests.support.certificates import Authority
 from tests.support.processes import wait_until
 
-API_KEY, ADMIN_TOKEN = "key-of-a-tenant", "token-of-the-admin"
+API_KEY, CHAT_KEY, ADMIN_TOKEN = "key-of-a-client", "key-of-a-tenant", "token-of-the-admin"
 _PORTS = {"router": 8081, "indexer": 8090}
 
 
@@ -30,6 +30,7 @@ class Release:
             "warmpod-tls": {name: path.read_text() for name, path in files.items()},
             "warmpod": {name: f"{line}\n" for name, line in lines.items()} | {"engine": "key-of-the-engines"},
             "hub": {"token": "none"},
+            "chat": {"keys": f"# The chat team\n{CHAT_KEY}\n", "secret": "s" * 32},
         }
         for name, data in secrets.items():
             namespace.create("secrets", {"metadata": {"name": name}, "stringData": data})
@@ -73,10 +74,10 @@ class Release:
         scores = json.loads(self.admin(server, "/v1/score", {"model": model, "prompt": prompt}))["pods"]
         return {score["pod"]: score["cached_tokens"] for score in scores if score["cached_tokens"]}
 
-    def complete(self, router, prompt, model="demo"):
+    def complete(self, router, prompt, model="demo", key=API_KEY):
         """The pod that answered, the predicted hit and the real one."""
         body = {"model": model, "prompt": prompt, "max_tokens": 1}
-        text, headers = self._call(router, 8080, "/v1/completions", API_KEY, body)
+        text, headers = self._call(router, 8080, "/v1/completions", key, body)
         reported = json.loads(text)["usage"]["prompt_tokens_details"]["cached_tokens"]
         return headers["x-warmpod-pod"], int(headers["x-warmpod-cached-tokens"]), reported
 

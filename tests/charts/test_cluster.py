@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.charts.chart import EXAMPLES, alert_rules, dashboard_queries
 from tests.charts.kubelet import Kubelet
-from tests.charts.release import Release
+from tests.charts.release import CHAT_KEY, Release
 from tests.support.fleet import INSTANT, Worker
 from tests.support.kubernetes import ROOT, Cluster, Refused, run_tool, tool
 from tests.support.processes import wait_until
@@ -111,6 +111,7 @@ def fleet(cluster, tmp_path_factory):
         "pods.selector.matchLabels.app=llm",
         "secrets.curveKey.name=warmpod,secrets.curveKey.key=curve",
         "secrets.engineApiKey.name=warmpod,secrets.engineApiKey.key=engine",
+        "tenants.chat.keys.name=chat,tenants.chat.isolateCache=true,secrets.saltSecret.name=chat",
     ]
     with Kubelet(release.namespace, folder) as kubelet:
         release.install("production", "demo", settings=settings, wait=True)
@@ -143,6 +144,14 @@ class TestTwoOfEachWithEverySafeguard:
         assert status == 0, output
         assert all(pod in output for pod in ids(kubelet.ready("serving")))
 
+    def test_a_tenant_has_a_cache_of_its_own_through_either_router(self, fleet):
+        release, kubelet = fleet
+        prompt, (first, second) = new_prompt(), kubelet.ready("router")
+        release.complete(first, prompt, key=CHAT_KEY)
+        wait_until(lambda: min(release.complete(second, prompt, key=CHAT_KEY)[1:]) > 0, "a hit")
+        assert release.complete(second, prompt)[1:] == (0, 0)
+        assert 'warmpod_router_tenant_requests_total{model="demo",tenant="chat"}' in release.admin(second, "/metrics")
+
     def test_alerts_and_dashboard_use_only_what_is_exported(self, fleet):
         release, kubelet = fleet
         assert_routes_by_prefix(release, *kubelet.ready("router"))
@@ -151,7 +160,8 @@ class TestTwoOfEachWithEverySafeguard:
             page = release.admin(server, "/metrics")
             run_tool("promtool", "check", "metrics", stdin=page)
             for family in text_string_to_metric_families(page):
-                exported.setdefault(family.name + "_total" * (family.type == "counter"), [])
+                suffix = {"counter": "_total", "histogram": "_bucket"}.get(family.type, "")
+                exported.setdefault(family.name + suffix, [])
                 for sample in family.samples:
                     exported.setdefault(sample.name, []).append(sample.labels)
         for query in [*dashboard_queries(), *(rule["expr"] for rule in alert_rules())]:

@@ -10,6 +10,7 @@ from tests.charts.chart import CHART, EXAMPLES, containers, flags, pod_specs, re
 from tests.support.kubernetes import ROOT, run_tool
 from warmpod import cli
 from warmpod.commands import Command
+from warmpod_router.tenants.file import read_tenants
 
 EVERY_SECRET = [
     f"secrets.{entry}.name=mine" for entry in yaml.safe_load((CHART / "values.yaml").read_text())["secrets"]
@@ -21,7 +22,7 @@ CENTRAL = ["events.mode=central", "indexer.replicas=1"]
 def settings_of(monkeypatch, tmp_path):
     """Gives each warmpod container's command and config to the real command line, and returns what that made of it."""
     parsed = []
-    monkeypatch.setattr(Command, "run", lambda _, settings: parsed.append(settings))
+    monkeypatch.setattr(Command, "serve", lambda _, load: parsed.append(load()[0]))
     monkeypatch.setattr(cli, "configure_logging", lambda _: None)
 
     def parse(objects, ip="10.0.0.5"):
@@ -96,6 +97,34 @@ def test_with_ipv6_everything_listens_on_it(settings_of, sidecar):
     listeners = (router.listen, router.admin, router.ext_proc, indexer.http, indexer.grpc, worker.listen)
     assert {address.host for address in listeners} == {"::"}
     assert worker.topic == "kv@[fd00::5]:8000@demo"
+
+
+def test_tenants_become_a_file_that_the_router_reads(settings_of, tmp_path):
+    objects = render(
+        "tenants.chat.keys.name=chat-keys,tenants.chat.priority=10,tenants.chat.tokensPerMinute=2000000",
+        "tenants.chat.models={qwen},tenants.batch.maxInFlight=8,tenants.batch.isolateCache=true",
+        "secrets.saltSecret.name=salt",
+    )
+    (tmp_path / "tenants.yaml").write_text(objects["ConfigMap", "warmpod-router"]["data"]["tenants.yaml"])
+    batch, chat = read_tenants(tmp_path / "tenants.yaml").values()
+    assert (chat.priority, chat.tokens_per_minute, chat.models) == (10, 2_000_000, {"qwen"})
+    assert (batch.max_in_flight, batch.isolate_cache, batch.key_file) == (8, True, None)
+    assert str(chat.key_file) == "/tenant-keys/chat-keys/keys"
+    assert settings_of(objects)["router"].tenants_file.name == "tenants.yaml"
+    (test_pod,) = (each["spec"] for (kind, _), each in objects.items() if kind == "Pod")
+    assert test_pod["volumes"][0]["projected"]["sources"][0]["secret"]["name"] == "chat-keys"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ("tenants.a.isolateCache=true", "needs secrets.saltSecret"),
+        ("tenants.a.keys.name=keys,tenants.b.keys.name=keys", "the same Secret and key"),
+        ("tenants.a.max-in-flight=1", "max-in-flight"),
+    ],
+)
+def test_a_mistake_in_tenants_is_named(settings, cause):
+    assert cause in refusal(settings)
 
 
 def test_tokenizers_come_from_a_volume_when_offline(settings_of):

@@ -27,6 +27,12 @@ ext-proc: "{{ $any }}:9002"
 {{- if $secrets.apiKeys.name }}
 api-key-file: /secrets/apiKeys
 {{- end }}
+{{- if $values.tenants }}
+tenants-file: /etc/warmpod/tenants.yaml
+{{- end }}
+{{- if $secrets.saltSecret.name }}
+salt-secret-file: /secrets/saltSecret
+{{- end }}
 {{- else }}
 http: "{{ $any }}:8090"
 grpc: "{{ $any }}:50051"

@@ -25,6 +25,12 @@
 {{- fail "redis.url goes into a ConfigMap, so it must not hold a password. Use secrets.redisPassword" -}}
 {{- end -}}
 
+{{- range $name, $tenant := .tenants -}}
+{{- if and ($tenant | default dict).isolateCache (not $.Values.secrets.saltSecret.name) -}}
+{{- fail (printf "tenants.%s.isolateCache needs secrets.saltSecret, which all routers share" $name) -}}
+{{- end -}}
+{{- end -}}
+
 {{- if gt (int .router.autoscaling.minReplicas) (int .router.autoscaling.maxReplicas) -}}
 {{- fail "router.autoscaling.minReplicas is above maxReplicas" -}}
 {{- end -}}

@@ -8,4 +8,8 @@ metadata:
 data:
   config.yaml: |
     {{- include "warmpod.config" (list $ $component) | nindent 4 }}
+  {{- if and $.Values.tenants (eq $component "router") }}
+  tenants.yaml: |
+    {{- include "warmpod.tenantsFile" $ | nindent 4 }}
+  {{- end }}
 {{- end }}

@@ -6,6 +6,7 @@
 {{- $central := and (not $isRouter) (eq $.Values.events.mode "central") }}
 {{- $probe := dict "port" ($isRouter | ternary "admin" "http") "scheme" (include "warmpod.scheme" $ | upper) }}
 {{- $secrets := list $ "adminToken" "engineApiKey" "curveKey" "redisPassword" "tls" }}
+{{- $routerSecrets := concat $secrets (list "apiKeys" "saltSecret") }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -98,6 +99,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/warmpod, readOnly: true}
             - {name: secrets, mountPath: /secrets, readOnly: true}
+            {{- if and $isRouter $.Values.tenants }}
+            - {name: tenant-keys, mountPath: /tenant-keys, readOnly: true}
+            {{- end }}
             - {name: cache, mountPath: /cache}
             - {name: tmp, mountPath: /tmp}
             {{- if $.Values.tokenizers.volume }}
@@ -110,7 +114,10 @@ spec:
         - name: config
           configMap:
             name: {{ include "warmpod.name" $ }}-{{ $component }}
-        {{- include "warmpod.secretsVolume" ($isRouter | ternary (append $secrets "apiKeys") $secrets) | nindent 8 }}
+        {{- include "warmpod.secretsVolume" ($isRouter | ternary $routerSecrets $secrets) | nindent 8 }}
+        {{- if and $isRouter $.Values.tenants }}
+        {{- include "warmpod.tenantKeysVolume" $ | nindent 8 }}
+        {{- end }}
         - name: cache
           {{- include "warmpod.volumeOrEmptyDir" $.Values.tokenizers.cacheVolume | nindent 10 }}
         - name: tmp

@@ -1,4 +1,11 @@
 {{- include "warmpod.restoreDefaults" . -}}
+{{- /* Where only tenants have keys, the test asks as the first one. */ -}}
+{{- $secrets := deepCopy .Values.secrets -}}
+{{- range $tenant := .Values.tenants -}}
+{{- if and $tenant $tenant.keys (not $secrets.apiKeys.name) -}}
+{{- $_ := set $secrets "apiKeys" (merge dict $tenant.keys (dict "key" "keys")) -}}
+{{- end -}}
+{{- end -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -27,4 +34,4 @@ spec:
       volumeMounts:
         - {name: secrets, mountPath: /secrets, readOnly: true}
   volumes:
-    {{- include "warmpod.secretsVolume" (list . "apiKeys" "adminToken" "tls") | nindent 4 }}
+    {{- include "warmpod.secretsVolume" (list (dict "Values" (dict "secrets" $secrets)) "apiKeys" "adminToken" "tls") | nindent 4 }}
