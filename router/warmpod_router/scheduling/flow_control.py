@@ -91,7 +91,7 @@ class FlowControl:
             # The highest priority may queue one request in the engine, which then never waits for the router.
             if target.running >= (max(1, seats - math.ceil(headroom * seats)) if headroom else seats + 1):
                 return False
-        elif capacity.stuck_at and headroom:
+        elif capacity.stuck_at and headroom and target.running > capacity.stuck_at:
             return False
         if not target.cache_tokens:
             return True

@@ -81,8 +81,8 @@ class SpeedMeter:
         speeds = self._target.speeds
         work, interrupted = self._decode_work(start, steps, now)
         self.read(now, booking.work)
-        prefill, decode = booking.due - booking.sent_at, work * speeds.decode
-        ratio = (now - booking.sent_at) / (max(prefill, interrupted + booking.seconds) + decode)
+        prefill, decode = max(booking.due - booking.sent_at, interrupted + booking.seconds), work * speeds.decode
+        ratio = (now - booking.sent_at) / (prefill + decode)
         if decode > prefill:
             speeds.decode_pace.observe(work * speeds.decode * ratio, work, now)
         else:
