@@ -88,8 +88,10 @@ def load_settings(command: Command, flags: Mapping[str, Given], environment: Map
         other = COMMANDS.get(command.shares_config_with or "")
         tolerated = {option.key for option in command_options(other)} if other else ()
         sources.append(read_file(path, options, tolerated, command.unshared_keys))
-    own, logs = (kind(**resolve(options_of(kind), *sources)) for kind in (command.settings_class(), LogSettings))
-    return own, logs
+    values = resolve(options_of(kind := command.settings_class()), *sources)
+    if hasattr(kind, "given"):
+        values["given"] = frozenset(values)
+    return kind(**values), LogSettings(**resolve(options_of(LogSettings), *sources))
 
 
 def command_options(command: Command) -> list[Option]:

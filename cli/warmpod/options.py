@@ -114,7 +114,9 @@ class Option:
 def options_of(settings: type[Any]) -> list[Option]:
     """A class's options, its own before those of the groups that it inherits."""
     hints = typing.get_type_hints(settings, include_extras=True)
-    fields = {field.name: field for field in dataclasses.fields(settings) if field.init}
+    fields = {
+        field.name: field for field in dataclasses.fields(settings) if field.init and field.metadata.get("option", True)
+    }
     declared = (name for base in settings.__mro__ for name in vars(base).get("__annotations__", ()) if name in fields)
     return [_option(fields[name], hints[name]) for name in dict.fromkeys(declared)]
 

@@ -2,22 +2,22 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
+from warmpod.score_tables import show_explanation, show_pods, show_request, show_scores
 from warmpod.terminal import printable
 from warmpod_indexer.scorer import PodList, PodStatus
-from warmpod_indexer.scores import PodState, Scores
+from warmpod_indexer.scores import Scores
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.security import ClientTls, read_file, read_secret
 from warmpod_proto.runtime.settings import Settings
+from warmpod_router.lifecycle.request_report import RequestReport
 from warmpod_router.protocol.bodies import tenant_salt
 from warmpod_router.scheduling.explanation import Explanation
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from warmpod import Client
 
 _DEFAULT_INDEXER, _DEFAULT_ROUTER = "127.0.0.1:50051", "127.0.0.1:8081"
-_STATE_STYLES = {PodState.EXACT: "green", PodState.RECOVERING: "yellow", PodState.PARTIAL: "yellow"}
 _Answer = TypeVar("_Answer")
 
 
@@ -40,6 +39,7 @@ class ScoreSettings(Settings):
     tenant_key_file: Annotated[Path | None, "File with the caller's API key, for a router with --salt-by-key."] = None
     pods: Annotated[tuple[str, ...], "Show only this pod, as HOST:PORT."] = ()
     explain: Annotated[bool, "Ask a router where it would send the request, and why."] = False
+    request: Annotated[str | None, "Ask a router about a past request, by its x-request-id."] = None
     json: Annotated[bool, "Print JSON."] = False
     indexer: Annotated[
         str | None, f"An indexer: HOST:PORT for gRPC, or its HTTP URL. Default: {_DEFAULT_INDEXER}, else the router."
@@ -60,6 +60,8 @@ class ScoreSettings(Settings):
             raise UsageError("--chat needs a text")
         if self.explain and not given:
             raise UsageError("--explain needs a request: a text, --tokens or --body")
+        if self.request is not None and (given or self.indexer or not self.request.strip()):
+            raise UsageError("--request takes a request's id, and goes with neither a prompt nor --indexer")
         if self.indexer and (self.router or self.explain):
             raise UsageError(
                 f"--indexer does not go with --{'router' if self.router else 'explain'}: use --router alone"
@@ -84,13 +86,15 @@ def run(settings: ScoreSettings) -> int:
     # A row stays one line, however narrow the terminal: numbers that are folded cannot be read.
     console = Console(highlight=False, markup=False, emoji=False, width=1000)
     if isinstance(answer, Explanation):
-        _show_explanation(console, answer)
+        show_explanation(console, answer)
         if answer.salts_by_key and not settings.tenant_key_file:
             console.print("This router salts each request by its API key. Give the caller's with --tenant-key-file.")
+    elif isinstance(answer, RequestReport):
+        show_request(console, answer)
     elif isinstance(answer, Scores):
-        _show_scores(console, answer)
+        show_scores(console, answer)
     else:
-        _show_pods(console, answer.pods)
+        show_pods(console, answer.pods)
     return 0
 
 
@@ -126,7 +130,7 @@ def _ask(settings: ScoreSettings, question: "Callable[[Client], _Answer]") -> _A
     secure = bool(settings.ca_file or settings.cert_file)
     router = settings.router or _DEFAULT_ROUTER
     router = router if "://" in router else f"{'https' if secure else 'http'}://{router}"
-    if settings.indexer or settings.router or settings.explain:
+    if settings.indexer or settings.router or settings.explain or settings.request:
         addresses = [settings.indexer or router]
     else:
         addresses = [_DEFAULT_INDEXER, router]
@@ -146,7 +150,9 @@ def _ask(settings: ScoreSettings, question: "Callable[[Client], _Answer]") -> _A
 
 def _answer(
     client: "Client", settings: ScoreSettings, request: dict[str, Any] | None
-) -> PodList | Scores | Explanation:
+) -> PodList | Scores | Explanation | RequestReport:
+    if settings.request:
+        return msgspec.convert(client.past_request(settings.request.strip()), RequestReport)
     if request is None:
         return PodList([pod for pod in client.pods() if not settings.pods or pod.pod in settings.pods])
     flags = {"model": settings.model, "cache_salt": settings.cache_salt, "pods": settings.pods}
@@ -165,107 +171,3 @@ def _only_model(pods: Iterable[PodStatus]) -> str:
     if len(models) != 1:
         raise UsageError(f"name a model with --model; the pods serve {printable(', '.join(models)) or 'none yet'}")
     return models[0]
-
-
-def _show_scores(console: Console, scores: Scores) -> None:
-    if not scores.pods:
-        console.print("No pod is known to serve this model, or none passes --pods.")
-        return
-    console.print(f"{scores.prompt_tokens:,} prompt tokens\n")
-    rows = [
-        (
-            pod.pod,
-            pod.rank,
-            pod.state,
-            pod.cached_tokens,
-            f"{pod.cached_tokens / max(1, scores.prompt_tokens):.0%}",
-            ", ".join(f"{tier} {tokens:,}" for tier, tokens in pod.tiers.items() if tokens),
-            pod.seq,
-        )
-        for pod in scores.pods
-    ]
-    console.print(_table(["pod", ">rank", "state", ">cached", ">share", "tiers", ">seq"], rows))
-
-
-def _show_pods(console: Console, pods: Sequence[PodStatus]) -> None:
-    if not pods:
-        console.print("No pod is known.")
-        return
-    health = {True: "yes", False: "no", None: "not dialled"}
-    rows = [
-        (
-            pod.pod,
-            pod.rank,
-            pod.state,
-            health[pod.healthy],
-            pod.blocks,
-            pod.block_size,
-            pod.seq,
-            f"{pod.engine} {pod.engine_version}".strip() or None,
-            ", ".join([*pod.models, *pod.adapters]),
-        )
-        for pod in pods
-    ]
-    console.print(
-        _table(["pod", ">rank", "state", "healthy", ">blocks", ">block size", ">seq", "engine", "models"], rows)
-    )
-
-
-def _show_explanation(console: Console, why: Explanation) -> None:
-    console.print(f"{why.prompt_tokens:,} prompt tokens, policy {printable(why.policy)}. The lowest cost wins.\n")
-    # A term that is 0 for every pod decides nothing.
-    terms = [
-        term
-        for term in dict.fromkeys(term for pod in why.pods for term in pod.terms)
-        if any(pod.terms.get(term) for pod in why.pods)
-    ]
-    rows = [
-        (
-            f"{'*' if pod.chosen else ' '} {pod.pod}",
-            pod.rank,
-            pod.state,
-            pod.cached_tokens,
-            pod.in_flight,
-            pod.queued_tokens,
-            *(pod.terms.get(term) for term in terms),
-            pod.cost,
-        )
-        for pod in why.pods
-    ]
-    names = ["  pod", ">rank", "state", ">cached", ">in flight", ">queued"]
-    console.print(_table([*names, *(f">{term.replace('_', ' ')}" for term in terms), ">cost"], rows))
-    console.print()
-    for pod in why.pods:
-        if pod.chosen:
-            console.print(f"* It would go to {printable(pod.pod)}, rank {pod.rank}.")
-    if (split := why.divergence) is None:
-        console.print("The prompt cannot be scored, so load alone decides.")
-    elif split.token == 0:
-        console.print("No pod holds the prompt's first block. Look for a date, an id or a salt at its start.")
-    elif why.prompt_tokens - split.token <= split.block_size:
-        console.print(f"{printable(split.pod)} holds all of the prompt that can be cached.")
-    else:
-        console.print(
-            f"The prompt leaves the longest cached prefix, on {printable(split.pod)}, at block {split.block:,}: "
-            f"tokens {split.token:,} to {split.token + split.block_size - 1:,}."
-        )
-
-
-def _table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    """A column whose name starts with `>` is aligned right."""
-    table = Table(box=None, pad_edge=False)
-    for name in columns:
-        table.add_column(Text(name.lstrip(">")), justify="right" if name[0] == ">" else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(_cell, row))
-    return table
-
-
-def _cell(value: object) -> Text:
-    if isinstance(value, PodState):
-        return Text(value, _STATE_STYLES.get(value, ""))
-    if isinstance(value, int):
-        return Text(f"{value:,}")
-    if isinstance(value, float):
-        return Text(f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3f}")
-    return Text("-" if value is None else printable(str(value)))

@@ -19,6 +19,7 @@ from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.http import json_response, listening
+from warmpod_proto.runtime.line_file import LineFile
 from warmpod_proto.runtime.port_security import PortSecurity
 from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.rpc import TokenInterceptor, grpc_listening
@@ -26,8 +27,10 @@ from warmpod_proto.runtime.security import BearerTokens
 from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_proto.runtime.tracing import tracing
 from warmpod_router.lifecycle.admission import Admission
+from warmpod_router.lifecycle.aliasing import AliasResolver
 from warmpod_router.lifecycle.authenticator import Authenticator
 from warmpod_router.lifecycle.budget import MemoryBudget
+from warmpod_router.lifecycle.capture import Capture
 from warmpod_router.lifecycle.intake import Intake
 from warmpod_router.lifecycle.metrics import RouterMetrics
 from warmpod_router.lifecycle.outcomes import Outcomes
@@ -43,6 +46,7 @@ from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.live.peers import PeerRouters
 from warmpod_router.live.responses import ResponseDirectory
+from warmpod_router.protocol import bodies
 from warmpod_router.proxy.app import Proxy
 from warmpod_router.proxy.connections import InferenceServer
 from warmpod_router.proxy.upstream import Upstream
@@ -50,6 +54,7 @@ from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.scheduler import FleetScheduler
 from warmpod_router.settings import RouterSettings
 from warmpod_router.status.board import StatusBoard
+from warmpod_router.status.past_requests import PastRequests
 from warmpod_router.tenants.file import Tenant
 from warmpod_router.tenants.usage import TenantUsage
 
@@ -90,7 +95,7 @@ class Router:
         indexer = None if settings.indexer else await enter(Indexer(settings, fleet, registry))
         self.scorer: Scorer = indexer or await enter(RemoteScorer(settings, registry, self.reloader))
         tokenizers = await enter(Tokenizers(settings, fleet, registry))
-        self._assemble(tokenizers)
+        self._assemble(tokenizers, await enter(LineFile(settings.capture, "--capture")) if settings.capture else None)
         await enter(fleet)
         self._scoring = Scoring(settings, self.scorer, tokenizers, fleet)
         await enter(self._tasks)
@@ -117,7 +122,7 @@ class Router:
         if not (settings.pod or settings.selector or settings.dns):
             log.warning("there is no pod to route to: name some with --pod, --selector or --dns")
 
-    def _assemble(self, tokenizers: Tokenizers) -> None:
+    def _assemble(self, tokenizers: Tokenizers, captured: LineFile | None) -> None:
         settings, fleet, scorer = self._settings, self.fleet, self.scorer
         outliers = OutlierDetector(fleet)
         eligibility = Eligibility(fleet, outliers)
@@ -131,11 +136,13 @@ class Router:
         budget = MemoryBudget(settings.max_buffered_bytes, lambda: memory.estimated_bytes)
         metrics.buffered.set_function(lambda: budget.used)
         self.models = ModelDirectory(fleet, self._registry)
+        aliases = AliasResolver(self.models, self.reloader, self._registry)
         responses = ResponseDirectory(fleet)
         admission = Admission(settings.max_in_flight, budget, driver, self._authenticator)
         usage = TenantUsage(self._registry, admission.in_flight_by_label)
         self._board = StatusBoard(
             settings.policy,
+            PastRequests(settings.policy, scheduler.policy.terms),
             fleet,
             scorer,
             scheduler.ledger,
@@ -144,12 +151,15 @@ class Router:
             admission.in_flight_by_label,
             self.reloader,
         )
+        keepers = [self._board.record]
+        if captured:
+            keepers.append(Capture(captured, self.models, scheduler.ledger, self._registry).add)
         self.pipeline: Pipeline = Pipeline(
             settings=settings,
             authenticator=self._authenticator,
             admission=admission,
             budget=budget,
-            intake=Intake(fleet, tokenizers, self.models, responses, settings),
+            intake=Intake(fleet, tokenizers, self.models, aliases, responses, settings),
             prompts=PromptScorer(fleet, tokenizers, scorer, membership, metrics),
             driver=driver,
             outcomes=Outcomes(
@@ -162,7 +172,8 @@ class Router:
                 self._tasks,
                 admission,
                 usage,
-                self._board.record,
+                aliases,
+                keepers,
                 settings.log_requests,
             ),
             watchdog=Watchdog(),
@@ -219,7 +230,13 @@ class Router:
         await self._stack.enter_async_context(serve_admin(app, self._settings.admin, "--admin", self._security))
 
     async def _explain(self, request: web.Request) -> web.Response:
-        prompts, pods = await self._scoring.read_prompts(await read_body(request))
+        body, intake = await read_body(request), self.pipeline.intake
+        if intake.aliases.by_name:
+            parsed = await intake.tokenizers.parse(request.path, body)
+            if alias := intake.aliases.by_name.get(parsed.model):
+                model = intake.aliases.choose(alias, request.headers, parsed.fields, body)
+                body = await bodies.off_loop_if_large(bodies.with_model, body, model)
+        prompts, pods = await self._scoring.read_prompts(body)
         asked = Submit(leg=0, model=prompts[0][0].model, subset=frozenset(pods) if pods else None)
         await self.pipeline.prompts.describe(asked, prompts)
         if not (explanation := self.scheduler.explain(asked, time.monotonic())).pods:

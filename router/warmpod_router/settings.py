@@ -1,6 +1,7 @@
 """The router's options."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Self
@@ -8,6 +9,7 @@ from typing import Annotated, Self
 from warmpod_indexer.settings import IndexingSettings, RemoteSettings
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_router.protocol.aliases import Alias
 from warmpod_router.protocol.cors import Origin
 from warmpod_router.scheduling.policies import PolicyName
 
@@ -38,6 +40,9 @@ class RouterSettings(RemoteSettings, IndexingSettings):
     admin: Annotated[Address, "Where to serve health, metrics, scores and the status page."] = _ADMIN
     policy: Annotated[PolicyName, "How a pod is chosen."] = "fastest"
     max_held: Annotated[int, "Requests that `fastest` may hold while pods are busy; more get 429. 0 holds none."] = 4096
+    alias: Annotated[
+        tuple[Alias, ...], "Serve a name from several models by weight, as in chat=qwen-v1:90,qwen-v2:10.", "reloads"
+    ] = ()
     ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None
     ext_proc_fallbacks: Annotated[int, "How many next-best pods to name to the gateway, after the chosen one."] = 0
     ext_proc_token_file: Annotated[Path | None, "File of bearer tokens. The gateway must then show one."] = None
@@ -57,6 +62,7 @@ class RouterSettings(RemoteSettings, IndexingSettings):
     cors_origin: Annotated[tuple[Origin, ...], "A web origin whose pages may call the inference port, or `*`."] = ()
     salt_by_key: Annotated[bool, "Derive cache_salt from the caller's API key, so that keys share no cache."] = False
     log_requests: Annotated[bool, "Log a line for every request: its id, pod, hit, status and times."] = False
+    capture: Annotated[Path | None, "Write the traffic, without any text, to this trace for `warmpod simulate`."] = None
     max_in_flight: Annotated[int, "Requests in progress at once. One more gets 429.", "positive"] = 10_000
     max_buffered_bytes: Annotated[
         int, "Memory for all that requests hold: bodies, tokens and answers. Past it they get 429.", "positive"
@@ -69,6 +75,9 @@ class RouterSettings(RemoteSettings, IndexingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        for name, count in Counter(alias.name for alias in set(self.alias)).items():
+            if count > 1:
+                raise UsageError(f"--alias {name} is given twice. List all its models once, parted by commas")
         if (self.ext_proc_token_file or self.ext_proc_client_ca_file) and not self.ext_proc:
             raise UsageError("--ext-proc-token-file and --ext-proc-client-ca-file need --ext-proc")
         if self.ext_proc_client_ca_file and not self.tls_cert_file:

@@ -8,7 +8,7 @@ import pytest
 from tests.support.calls import call
 from tests.support.fleet import INSTANT, pod_flags, workers
 from tests.support.processes import free_address, wait_until, warmpod
-from warmpod import Client, score
+from warmpod import Client, score, score_tables
 from warmpod.cli import run
 from warmpod_proto.runtime.errors import UsageError
 
@@ -94,7 +94,7 @@ def test_with_no_address_it_tries_the_indexer_and_then_the_router(ask, fleet, mo
 
 
 def test_a_name_from_a_pod_cannot_steer_the_terminal():
-    assert score._cell("\x1b[2J[red]x\n").plain == "\\x1b[2J[red]x\\n"
+    assert score_tables._cell("\x1b[2J[red]x\n").plain == "\\x1b[2J[red]x\\n"
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,8 @@ class BlockedRequest:
 
     def __init__(self, arrival: Arrival, block_size: int) -> None:
         self.arrival, self.prompt_tokens = arrival, arrival.prompt_tokens
-        self.ids = block_ids((*arrival.prompt, arrival.output), self.prompt_tokens + arrival.output.length, block_size)
+        pieces = (*(arrival.repeated_as or arrival.prompt), arrival.output)
+        self.ids = block_ids(pieces, self.prompt_tokens + arrival.output.length, block_size)
         self.keys = array("Q", block_keys(root_key(MODEL, arrival.adapter), self.ids, (), 1))
         self.reusable_blocks = (self.prompt_tokens - 1) // block_size
         """An engine always computes the last token."""

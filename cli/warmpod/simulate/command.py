@@ -32,7 +32,9 @@ _PLOTTED_LOADS = (0.5, 0.75, 1.0, 1.25, 1.5)
 def run(settings: SimulateSettings) -> int:
     if settings.plot:
         plot.check_can_plot(settings.plot)
-    traffic = load_traffic(settings)
+    traffic = _read_traffic(settings)
+    settings = _with_measured_fleet(settings, traffic)
+    traffic = _fitted(traffic, settings)
     if not NATIVE:
         log.warning(TWIN_NOTICE)
     policies: list[PolicyName] = list(dict.fromkeys(settings.policy or get_args(PolicyName)))
@@ -56,6 +58,21 @@ def run(settings: SimulateSettings) -> int:
 
 
 def load_traffic(settings: SimulateSettings) -> Traffic:
+    return _fitted(_read_traffic(settings), settings)
+
+
+def _with_measured_fleet(settings: SimulateSettings, traffic: Traffic) -> SimulateSettings:
+    if not traffic.measured:
+        return settings
+    taken = {name: value for name, value in traffic.measured.items() if name not in settings.given}
+    flags = (f"--{name.replace('_', '-')} {round(value, 3)}" for name, value in taken.items())
+    log.info("from the capture: %s", " ".join(flags) or "nothing")
+    for name in sorted({"cache_tokens", "step_ms", "prefill_token_us"} - {*traffic.measured, *settings.given}):
+        log.warning("the router could not measure --%s, so the default stands in for it", name.replace("_", "-"))
+    return dataclasses.replace(settings, **taken)
+
+
+def _read_traffic(settings: SimulateSettings) -> Traffic:
     name, path = settings.trace, Path(settings.trace).expanduser()
     if name in WORKLOADS:
         traffic = generate(name, settings.requests or _WORKLOAD_REQUESTS, settings.seed)
@@ -68,6 +85,10 @@ def load_traffic(settings: SimulateSettings) -> Traffic:
     if settings.tenants_file:
         shares = {name: tenant.share for name, tenant in read_tenants(settings.tenants_file).items()}
         traffic = dataclasses.replace(traffic, tenants=shares)
+    return traffic
+
+
+def _fitted(traffic: Traffic, settings: SimulateSettings) -> Traffic:
     block_size = settings.block_size or traffic.block_size
     if settings.cache_tokens < block_size:
         raise UsageError(

@@ -1,5 +1,5 @@
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -92,6 +92,8 @@ class SimulateSettings(Setup):
     find: Annotated[
         Literal["load", "pods"], "What --slo finds: the highest load, or the fewest pods, that meets the goal."
     ] = "load"
+    given: frozenset[str] = field(default=frozenset(), metadata={"option": False})
+    """The options that the user set. A capture's figures replace only the others."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from operator import itemgetter
 from pathlib import Path
 
+from warmpod.simulate import captures
 from warmpod.simulate.trace_formats import CHARACTERS_PER_TOKEN, EXAMPLE, TimeUnit, TraceRow, read_rows
 from warmpod.simulate.traffic import Arrival, Piece, Traffic
 from warmpod_proto.runtime.errors import UsageError
@@ -26,6 +27,7 @@ def read_trace(
     earliest = heapq.nsmallest(limit, timed, key=itemgetter(0)) if limit else sorted(timed, key=itemgetter(0))
     if not earliest:
         raise UsageError(f"{path} holds no requests. Each line should look like {EXAMPLE}")
+    earliest = captures.of_busiest_model(earliest)
     rows = [row for _, row in earliest]
     if time_unit is None:
         _check_time_unit(path, rows)
@@ -40,7 +42,7 @@ def read_trace(
             latest[session] = len(arrivals)
         tenant = None if row.tenant in (None, "") else str(row.tenant)
         # An engine always samples one token.
-        arrival = Arrival(time, pieces.of(row), pieces.new(max(1, row.output_length)), tenant=tenant)
+        arrival = Arrival(time, pieces.of(row), pieces.new(max(1, row.output_length)), row.adapter, tenant=tenant)
         if follows is not None:
             before = arrivals[follows]
             think = time - before.time if row.think_ms is None else row.think_ms / 1000
@@ -48,8 +50,10 @@ def read_trace(
             history = (*before.prompt, before.output) if row.hash_ids is None else ()
             arrival = arrival._replace(prompt=history + arrival.prompt, follows=follows, think_seconds=think)
         arrivals.append(arrival)
+    captures.link_turns(rows, arrivals)
     sizes = [row.hash_tokens for row in rows if row.hash_ids is not None]
-    return Traffic(path.name, arrivals, min(sizes, default=hash_tokens or _TOKENS_WITHOUT_IDS))
+    block_size = min(sizes, default=hash_tokens or _TOKENS_WITHOUT_IDS)
+    return Traffic(path.name, arrivals, block_size, measured=captures.measured_options(rows))
 
 
 class _Pieces:

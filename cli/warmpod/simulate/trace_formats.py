@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, cast
 import msgspec
 
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_router.protocol.capture import MeasuredFleet
 
 EXAMPLE = '{"timestamp": 0, "input_length": 700, "output_length": 50, "hash_ids": [0, 1]}'
 CHARACTERS_PER_TOKEN = 4
@@ -35,6 +36,7 @@ _ALIASES = {
     "generatedtokens": "output_length",
     "response tokens": "output_length",
 }
+_CAPTURE_FIELDS = ("duration_ms", "cached_tokens", "model", "adapter", "conversation", "fleet")
 _CSV_FIELDS = ("timestamp", "input_length", "output_length")
 
 
@@ -51,11 +53,18 @@ class TraceRow(msgspec.Struct, kw_only=True, gc=False):
     tenant: int | str | None = None
     text_input: str | None = None
     """Set only if `input_length` was estimated from it."""
+    duration_ms: _Time | None = None
+    """Set in a router's capture, which alone has the fields that follow."""
+    cached_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    model: str | None = None
+    adapter: str | None = None
+    conversation: int | None = None
+    fleet: MeasuredFleet | None = None
 
     line: int = 0
     time_unit: TimeUnit | None = None
     """Set where the format leaves no doubt."""
-    hash_tokens: int = 512
+    hash_tokens: Annotated[int, msgspec.Meta(ge=1)] = 512
 
 
 def read_rows(path: Path) -> Iterator[TraceRow]:
@@ -90,6 +99,9 @@ def _json_fields(text: str) -> object:
     prompt = fields.pop("text_input", None)
     if fields.get("input_length") is None and isinstance(prompt, str):
         fields |= {"input_length": max(1, len(prompt) // CHARACTERS_PER_TOKEN), "text_input": prompt}
+    if "duration_ms" in fields and "hash_tokens" in fields:
+        return fields | {"line": 0, "time_unit": "ms"}
+    fields = {name: value for name, value in fields.items() if name not in _CAPTURE_FIELDS}
     is_alibaba = "chat_id" in fields and "parent_chat_id" in fields
     return fields | {"line": 0, "time_unit": "s" if is_alibaba else None, "hash_tokens": 16 if is_alibaba else 512}
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warmpod_router.scheduling.messages import TenantShare
 from warmpod_router.tenants.file import DEFAULT
@@ -25,6 +25,8 @@ class Arrival(NamedTuple):
     """The number of the turn before it. In a closed loop it comes `think_seconds` after that one ends."""
     think_seconds: float = 0.0
     tenant: str | None = None
+    repeated_as: tuple[Piece, ...] = ()
+    """Its prompt and the start of its answer, as the next turn's prompt has them."""
 
     @property
     def prompt_tokens(self) -> int:
@@ -40,6 +42,8 @@ class Traffic:
     """The largest block size that loses almost no hits."""
     tenants: Mapping[str, TenantShare] = field(default_factory=dict)
     """A tenant that is not listed gets the priority and weight of `default`."""
+    measured: Mapping[str, Any] = field(default_factory=dict)
+    """The fleet that a capture was made on, as fields of `Setup`."""
 
     @property
     def duration(self) -> float:
@@ -69,6 +73,8 @@ class Traffic:
                 for piece in arrival.prompt:
                     prompt.append(Piece(piece.id, min(piece.length, left)))
                     left -= prompt[-1].length
-                arrivals[number] = arrival._replace(prompt=tuple(prompt), output=Piece(arrival.output.id, output))
+                arrivals[number] = arrival._replace(
+                    prompt=tuple(prompt), output=Piece(arrival.output.id, output), repeated_as=()
+                )
                 cut += 1
         return replace(self, arrivals=arrivals), cut

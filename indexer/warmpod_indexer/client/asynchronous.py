@@ -92,6 +92,10 @@ class AsyncClient:
         query = Query(model, prompt, messages, cache_salt, pods, fields)
         return await self._http("/v1/explain", query.http(), dict[str, Any])
 
+    async def past_request(self, request_id: str) -> dict[str, Any]:
+        """Where a router sent a request, why, and where its time went. Needs the URL of its admin port."""
+        return await self._http(self._server.request_path(request_id), None, dict[str, Any])
+
     def _connected(self) -> "IndexerAsyncStub":
         if self._channel is None:
             address, credentials = self._server.address, self._server.credentials

@@ -96,6 +96,10 @@ class Client:
         query = Query(model, prompt, messages, cache_salt, pods, fields)
         return self._http("/v1/explain", query.http(), dict[str, Any])
 
+    def past_request(self, request_id: str) -> dict[str, Any]:
+        """Where a router sent a request, why, and where its time went. Needs the URL of its admin port."""
+        return self._http(self._server.request_path(request_id), None, dict[str, Any])
+
     def _http(self, path: str, body: bytes | None, kind: type[AnswerT]) -> AnswerT:
         server = self._server
         connection = (

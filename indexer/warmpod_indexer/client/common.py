@@ -5,7 +5,7 @@ import operator
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import aiohttp
 import grpc
@@ -68,6 +68,11 @@ class ServerHandle:
             ) from None
         except (http.client.HTTPException, aiohttp.ClientError) as error:
             raise ClientError(503, f"{self.address} gave no HTTP answer: {type(error).__name__}") from None
+
+    def request_path(self, request_id: str) -> str:
+        if self.is_grpc:
+            raise ValueError("past_request needs the URL of a router's admin port")
+        return f"/v1/requests/{quote(request_id, safe='', errors='replace')}"
 
     def read(self, status: int, body: bytes, kind: type[AnswerT]) -> AnswerT:
         try:

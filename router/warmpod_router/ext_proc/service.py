@@ -57,11 +57,13 @@ class EndpointPicker(ExternalProcessorServicer):
             pass
 
     def _own_models(self, method: str, path: str, headers: Mapping[str, str]) -> object | None:
-        """A pod would list all its models, so the list of a tenant that may use only some comes from here."""
-        tenant = (
-            self._pipeline.authenticator.authenticate(headers).tenant if (method, path) == ("GET", MODELS) else None
-        )
-        return list_models(self._pipeline.intake.fleet, tenant.may_use) if tenant and tenant.models else None
+        """A pod knows neither the aliases nor which models a tenant may use, so such a list comes from here."""
+        if (method, path) != ("GET", MODELS):
+            return None
+        caller, intake = self._pipeline.authenticator.authenticate(headers), self._pipeline.intake
+        if intake.aliases.by_name or (caller.tenant and caller.tenant.models):
+            return list_models(intake.fleet, intake.aliases.by_name, caller.may_use)
+        return None
 
 
 def _without_prefix(path: str) -> str:

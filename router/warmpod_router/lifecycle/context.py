@@ -55,6 +55,7 @@ class Leg:
     document: bytes = field(default=b"", repr=False)
     """Any other answer, or as much of it as is kept."""
     first_output_at: float | None = None
+    ended_at: float | None = None
     has_begun: bool = False
     """Whether the pod began a good answer. A failure can still follow."""
     failure: Failure | None = None
@@ -86,6 +87,9 @@ class RequestContext:
     span: Span | None
     memory: Reservation
     arrived_at: float = field(default_factory=time.monotonic)
+    read_at: float | None = None
+    parsing_at: float | None = None
+    scored_at: float | None = None
     caller: Caller = ANONYMOUS
     body: bytes = field(default=b"", repr=False)
     """The body as any pod gets it. A leg may change it further."""
@@ -95,6 +99,10 @@ class RequestContext:
     """What the scheduler is asked. The stages fill it in. Its `model` may be one that no pod serves."""
     own_model: str | None = None
     """The `model` in the client's JSON body, which may name an adapter in another way."""
+    alias: str | None = None
+    """The alias that the client named, if `request.model` was chosen for one."""
+    conversation: int | None = field(default=None, repr=False)
+    """Set only for `--capture`."""
     is_batch: bool = False
     has_choices: bool = False
     """Whether it asks for several answers to its prompt."""
@@ -187,6 +195,7 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
 
     request_id: str
     tenant: str | None = None
+    alias: str | None = None
     model: str | None
     pod: str | None = None
     rank: int = 0
@@ -204,7 +213,7 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
     first_byte_seconds: float | None = None
     seconds: float
     ended_at: float | None = None
-    """In Unix seconds. The status board sets it."""
+    """In Unix seconds."""
 
     @classmethod
     def of(cls, context: RequestContext, now: float) -> Self:
@@ -215,6 +224,8 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
             status=context.status,
             error=context.refusal,
             seconds=seconds,
+            alias=context.alias,
+            ended_at=time.time(),
         )
         record.tenant, record.held_seconds = context.caller.label, context.held_seconds
         if used := context.used_tokens:

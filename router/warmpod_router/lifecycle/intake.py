@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
@@ -15,12 +16,14 @@ from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
 from warmpod_proto.runtime.errors import missing_model, model_not_found
+from warmpod_router.lifecycle.aliasing import AliasResolver
 from warmpod_router.lifecycle.authenticator import KEY_HEADERS
 from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
 from warmpod_router.lifecycle.watchdog import Watch
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.responses import ResponseDirectory
 from warmpod_router.protocol import bodies
+from warmpod_router.protocol.conversations import conversation_of
 from warmpod_router.protocol.routes import RESPONSES, BodyKind
 from warmpod_router.settings import RouterSettings
 
@@ -35,6 +38,7 @@ class Intake:
     fleet: Fleet
     tokenizers: Tokenizers
     models: ModelDirectory
+    aliases: AliasResolver
     responses: ResponseDirectory
     settings: RouterSettings
 
@@ -56,7 +60,7 @@ class Intake:
 
         watch.limit, watch.crowds_out = self.settings.client_timeout, crowds_out
         context.body = await decoded_body(exchange.read, encoding, limit, on_part)
-        watch.limit, watch.crowds_out = math.inf, None
+        watch.limit, watch.crowds_out, context.read_at = math.inf, None, time.monotonic()
         context.request.rank = _number(exchange.headers.get(RANK_HEADER), 5)
         context.request.fallbacks = exchange.fallbacks
         # A pod may refuse one caller's key, and another pod serve the same body for another caller.
@@ -66,7 +70,7 @@ class Intake:
     def room_to_parse(self, context: RequestContext) -> AbstractAsyncContextManager[None]:
         return context.memory.scratch(_PARSED_BYTES_PER_BYTE * len(context.body))
 
-    async def parse(self, context: RequestContext) -> InferenceRequest | None:
+    async def parse(self, context: RequestContext, headers: Mapping[str, str]) -> InferenceRequest | None:
         """Finds out which pods may serve the request, and salts it. None for a route without a prompt."""
         route, request, parsed, stored_id = context.route, context.request, None, context.route.response_id
         if not self.fleet.catalog():
@@ -80,11 +84,14 @@ class Intake:
                 await _edit(context)
             case BodyKind.PROMPT:
                 parsed = await self._parse_prompt(context)
+                context.conversation = conversation_of(headers, parsed.fields) if self.settings.capture else None
                 stored_id = parsed.fields["previous_response_id"] if parsed.continues_stored_response else None
         if route.body is not BodyKind.NONE and not context.caller.may_use(request.model):
             request.model = request.model or self._default_model(context)
             if not context.caller.may_use(request.model):
                 raise model_not_found(request.model) if request.model else missing_model()
+        if self.aliases.by_name:
+            await self.aliases.resolve(context, parsed, headers)
         if context.caller.salt_key is not None and route.body is not BodyKind.NONE:
             request.must_isolate = request.salted = True
         request.route, request.size_hint = route.name, len(context.body) // _BYTES_PER_TOKEN * route.runs_model

@@ -10,7 +10,8 @@ from warmpod_router.protocol import bodies
 async def write_body(context: RequestContext, leg: Leg, fleet: Fleet) -> None:
     changes, fallbacks = _changes_for(leg.pod, context), leg.assignment.fallbacks
     if context.is_stored and not context.keeps_own_id:
-        changes["request_id"] = ResponseDirectory.new_id(leg.pod.id, leg.assignment.rank, context.caller.identity)
+        model, identity = context.request.model or "", context.caller.identity
+        changes["request_id"] = ResponseDirectory.new_id(leg.pod.id, leg.assignment.rank, model, identity)
     # A gateway sends a fallback the same body, so only a pod that needs the same changes can be one.
     fallbacks[:] = [pod for pod in fallbacks if pod in fleet.pods and _changes_for(fleet.pods[pod], context) == changes]
     if changes and context.body:

@@ -11,7 +11,7 @@ from warmpod_router.lifecycle.context import RequestContext, RequestRecord
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.scheduling.scheduler import FleetScheduler
 
-_LATENCY = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
+LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 _OWN_TIME = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
 UNSCORED_REASONS = ("no_tokens", "indexer_unavailable")
 FAILURE_REASONS = ("connect", "broken", "timeout", "frozen", "status", "shutdown")
@@ -36,7 +36,7 @@ class RouterMetrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"warmpod_router_{name}", meaning, labels, registry=registry)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = _LATENCY) -> Histogram:
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = LATENCY_BUCKETS) -> Histogram:
             return Histogram(f"warmpod_router_{name}_seconds", meaning, buckets=buckets, registry=registry)
 
         self._requests = counter("requests", "Requests that ended. 499: the client left.", "route", "status")

@@ -15,6 +15,7 @@ from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_router.lifecycle.admission import Admission
+from warmpod_router.lifecycle.aliasing import AliasResolver
 from warmpod_router.lifecycle.context import CLIENT_LEFT, Leg, RequestContext, RequestRecord
 from warmpod_router.lifecycle.metrics import PodCounts, RouterMetrics
 from warmpod_router.lifecycle.predictions import PredictionChecker
@@ -45,7 +46,8 @@ class Outcomes:
     tasks: BackgroundTasks
     admission: Admission
     tenant_usage: TenantUsage
-    keep: Callable[[RequestRecord, Sequence[Leg]], None]
+    aliases: AliasResolver
+    keepers: Sequence[Callable[[RequestContext, RequestRecord], None]]
     log_requests: bool
 
     def __post_init__(self) -> None:
@@ -55,10 +57,11 @@ class Outcomes:
     @contextmanager
     def deciding(self, context: RequestContext) -> Iterator[None]:
         """Times and traces the stages from a whole body to its scores."""
-        started = time.monotonic()
+        started = context.parsing_at = time.monotonic()
         with context.span.child("score") if context.span else nullcontext():
             yield
-        self.metrics.decision.observe(time.monotonic() - started)
+        context.scored_at = time.monotonic()
+        self.metrics.decision.observe(context.scored_at - started)
 
     def begin_leg(self, context: RequestContext, leg: Leg) -> None:
         if context.legs:
@@ -101,11 +104,18 @@ class Outcomes:
                 record.tenant, self._label(context), record.held_seconds, first_token, refusal
             )
         self.metrics.ended(context, record)
-        self.keep(record, context.legs)
+        if record.alias is not None:
+            self.aliases.ended(record)
+        for keep in self.keepers:
+            keep(context, record)
         level = logging.INFO if self.log_requests else logging.DEBUG
         if context.span is None and not log.isEnabledFor(level):
             return
-        known = msgspec.to_builtins(record) | {"route": context.route.name, "attempts": len(context.legs)}
+        known = msgspec.to_builtins(record) | {
+            "route": context.route.name,
+            "attempts": len(context.legs),
+            "ended_at": None,
+        }
         facts = {
             name: round(fact, 4) if type(fact) is float else fact for name, fact in known.items() if fact is not None
         }
@@ -132,7 +142,7 @@ class Outcomes:
             self.outliers.unserved(context.body_hash, unserved)
 
     def _end_leg(self, context: RequestContext, leg: Leg) -> None:
-        failure = leg.failure
+        failure, leg.ended_at = leg.failure, time.monotonic()
         is_unfinished = context.is_background and leg.has_begun and not (leg.events and leg.events.concluded())
         if is_unfinished and (response_id := _response_id(leg)):
             leg.document = b""

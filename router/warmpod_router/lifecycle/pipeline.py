@@ -58,7 +58,7 @@ class Pipeline:
                 await self.admission.wait_for_cpu()
                 with self.outcomes.deciding(context):
                     async with intake.room_to_parse(context):
-                        await self.prompts.tokenize(context, await intake.parse(context))
+                        await self.prompts.tokenize(context, await intake.parse(context, exchange.headers))
                     await self.prompts.score(context)
                 self.admission.charge_prompt(context)
                 await self._schedule(context, context.request, exchange)

@@ -1,7 +1,8 @@
 """Finds the pod that stores a response of `/v1/responses`, with no state shared between routers.
 
 Engines take a response's id from the body's `request_id`. The router writes one that holds a hash of the pod's name,
-the rank, and a signature by the caller's key. If an engine ignores it, only this router remembers the id.
+the rank, a hash of the model, and a signature by the caller's key. If an engine ignores it, only this router
+remembers the id.
 """
 
 import hmac
@@ -36,9 +37,13 @@ class ResponseDirectory:
         fleet.subscribe(self._on_change)
 
     @staticmethod
-    def new_id(pod: str, rank: int, identity: str) -> str:
-        signed = f"{_hash(pod)}{rank:02x}{secrets.token_hex(12)}"
+    def new_id(pod: str, rank: int, model: str, identity: str) -> str:
+        signed = f"{_hash(pod)}{rank:02x}{_hash(model)[:6]}{secrets.token_hex(9)}"
         return f"{_PREFIX}{signed}{_sign(signed, identity)}"
+
+    @staticmethod
+    def is_of_model(response_id: str, model: str) -> bool:
+        return bool((parts := _match_id(response_id)) and parts[1][18:24] == _hash(model)[:6])
 
     def remember(self, response_id: str, pod: str, rank: int, identity: str) -> None:
         if len(response_id) <= _LONGEST_ID and not _match_id(response_id):
@@ -75,8 +80,8 @@ class ResponseDirectory:
             del self._pods[_hash(pod.id)]
 
 
-def _hash(pod: str) -> str:
-    return xxhash.xxh3_64_hexdigest(pod.encode())
+def _hash(name: str) -> str:
+    return xxhash.xxh3_64_hexdigest(name.encode(errors="replace"))
 
 
 def _sign(text: str, identity: str) -> str:

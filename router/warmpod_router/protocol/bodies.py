@@ -44,6 +44,10 @@ def edited(body: bytes, salt_key: str | None) -> tuple[bytes, str | None]:
     return _changed(body, fields, changes), salt
 
 
+def with_model(body: bytes, model: str) -> bytes:
+    return with_fields(body, {"model": model})
+
+
 def with_fields(body: bytes, changes: dict[str, object]) -> bytes:
     return _changed(body, leniently(_decode_fields, body), changes)
 
@@ -79,11 +83,20 @@ def _own_salt(fields: dict[str, msgspec.Raw]) -> str | None:
 
 def form_model(body: bytes) -> str | None:
     """The `model` field of a multipart form."""
-    found = _find_form_model(body)
-    if found is None:
-        return None
-    _, _, value = body[found.start() : found.start() + _LONGEST_FORM_PART].partition(b"\r\n\r\n")
     try:
-        return value.partition(b"\r\n")[0].decode() or None
+        return body[_form_model_place(body)].decode() or None
     except UnicodeDecodeError:
         raise ApiError(400, "The form's model is not UTF-8.", param="model") from None
+
+
+def with_form_model(body: bytes, model: str) -> bytes:
+    place, view = _form_model_place(body), memoryview(body)
+    return b"".join((view[: place.start], model.encode(), view[place.stop :]))
+
+
+def _form_model_place(body: bytes) -> slice:
+    if (found := _find_form_model(body)) is None:
+        return slice(0, 0)
+    head, blank, rest = body[found.start() : found.start() + _LONGEST_FORM_PART].partition(b"\r\n\r\n")
+    start = found.start() + len(head) + len(blank)
+    return slice(start, start + len(rest.partition(b"\r\n")[0]))

@@ -1,12 +1,16 @@
 """Why a request goes where it goes. It holds no prompt text."""
 
 from collections.abc import Sequence
+from operator import attrgetter
+from typing import Self
 
 import msgspec
 
 from warmpod_indexer.scores import PodState
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.policies.base import Terms
+
+_cached = attrgetter("cached")
 
 
 class PodExplanation(msgspec.Struct, kw_only=True):
@@ -33,6 +37,13 @@ class Divergence(msgspec.Struct):
     block: int
     block_size: int
 
+    @classmethod
+    def of(cls, longest: tuple[str, int, int, int] | None) -> Self | None:
+        if longest is None:
+            return None
+        pod, rank, token, size = longest
+        return cls(pod, rank, token, token // size, size)
+
 
 class Explanation(msgspec.Struct, kw_only=True):
     policy: str
@@ -43,6 +54,18 @@ class Explanation(msgspec.Struct, kw_only=True):
     """None for a prompt that cannot be scored."""
     salts_by_key: bool = False
     """Whether real requests are salted by their caller's key. The explained one must then carry that salt."""
+
+
+def cheapest_few(priced: Sequence[tuple[Terms, Candidate]]) -> list[tuple[str, int, int, int, Terms]]:
+    """Plain tuples, since every leg keeps them and few are ever asked about."""
+    return [(each.target.pod, each.target.rank, each.cached, each.target.running, terms) for terms, each in priced[:3]]
+
+
+def longest_prefix(match: PrefixMatch, candidates: Sequence[Candidate]) -> tuple[str, int, int, int] | None:
+    if not (candidates and match.request.prompt):
+        return None
+    target = (longest := max(candidates, key=_cached)).target
+    return target.pod, target.rank, longest.cached, target.block_size or match.block_size
 
 
 def explanation(
@@ -62,9 +85,5 @@ def explanation(
         )
         for position, (terms, candidate) in enumerate(priced)
     ]
-    divergence = None
-    if priced and match.request.prompt:
-        longest = max([candidate for _, candidate in priced], key=lambda candidate: candidate.cached)
-        target, size = longest.target, longest.target.block_size or match.block_size
-        divergence = Divergence(target.pod, target.rank, longest.cached, longest.cached // size, size)
+    divergence = Divergence.of(longest_prefix(match, [candidate for _, candidate in priced]))
     return Explanation(policy=policy, prompt_tokens=match.tokens, pods=pods, divergence=divergence)

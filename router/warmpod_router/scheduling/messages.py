@@ -180,6 +180,12 @@ class Assignment(Struct, tag=True, kw_only=True):
     expected_seconds: float
     """How long its first token should take."""
     fallbacks: list[str]
+    candidates: Sequence[tuple[str, int, int, int, tuple[float, ...]]] = ()
+    """The cheapest few, each with its pod, rank, hit, running requests and the terms of its cost."""
+    longest_prefix: tuple[str, int, int, int] | None = None
+    """The pod, rank, tokens and block size of the best hit."""
+    held_for: dict[str, float] | None = None
+    """The seconds held, by cause."""
 
 
 class Rejection(Struct, tag=True):

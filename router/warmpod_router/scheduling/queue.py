@@ -7,7 +7,7 @@ costly one, and a request can still go to another pod that comes free. No step h
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from warmpod_router.scheduling.candidates import NOTHING_HELD, Candidate, HeldLoad, PrefixMatch
@@ -29,6 +29,15 @@ class HeldLeg:
     since: float
     priced_at: float
     place: Place
+    held_for: dict[str, float] = field(default_factory=dict)
+    """The seconds up to `noted_at`, by cause."""
+    cause: str = ""
+    noted_at: float = 0.0
+
+    def note_cause(self, cause: str, now: float) -> None:
+        if self.cause and now > self.noted_at:
+            self.held_for[self.cause] = self.held_for.get(self.cause, 0.0) + now - self.noted_at
+        self.cause, self.noted_at = cause, now
 
     def reserved_tokens(self, now: float) -> int:
         """After a long wait a leg reserves its room in the cache, or smaller ones would take that room for ever."""
@@ -87,6 +96,14 @@ class HoldQueue:
     def remove(self, leg: HeldLeg) -> None:
         del self.legs[leg.match.request.leg], self._order[bisect_left(self._order, leg.place, key=_place)]
         self._leave(leg)
+
+    def note_cause(self, leg: HeldLeg, now: float) -> None:
+        """A leg waits for its turn, then for its target's earlier prefills, or else for room in its cache or batch."""
+        target = leg.best.target
+        is_prefilling = target.queue or max(target.free_at, target.peers.free_at) > now
+        leg.note_cause(
+            "turn" if self._lines[target].legs[0] is not leg else "prefill" if is_prefilling else "room", now
+        )
 
     def from_the_back(self) -> Iterator[HeldLeg]:
         return reversed(self._order)

@@ -9,7 +9,7 @@ from operator import attrgetter
 from warmpod_indexer.scores import PodState
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
-from warmpod_router.scheduling.explanation import Explanation, explanation
+from warmpod_router.scheduling.explanation import Explanation, cheapest_few, explanation, longest_prefix
 from warmpod_router.scheduling.fair_shares import FairShares
 from warmpod_router.scheduling.flow_control import FlowControl
 from warmpod_router.scheduling.messages import Assignment, Decision, Message, Rejection, Submit
@@ -97,13 +97,13 @@ class FleetScheduler:
             tag = self._shares.open(match, request.tenant, cheapest).tag
             self._flow.arrived(cheapest.target.pool, request.tenant.priority, now)
         place = _place(match, candidates, tag, now)
-        ranked = [candidate for _, candidate in self._price(match, candidates, place, now)]
+        best = (priced := self._price(match, candidates, place, now))[0][1]
         if request.retry or not self._max_held:
-            return self._assign(match, ranked, eligible, 0.0, now)
+            return self._assign(match, priced, eligible, 0.0, now)
         # A tenant's leg does not pass those ahead of it. It joins the line, which is then served in order.
-        has_to_queue = request.tenant and match.tokens and ranked[0].ahead.requests
-        if (delay := self._hold(match, ranked[0], 0.0, now)) <= 0 and not has_to_queue:
-            return self._assign(match, ranked, eligible, 0.0, now)
+        has_to_queue = request.tenant and match.tokens and best.ahead.requests
+        if (delay := self._hold(match, best, 0.0, now)) <= 0 and not has_to_queue:
+            return self._assign(match, priced, eligible, 0.0, now)
         decisions: list[Decision] = []
         if len(self.queue.legs) >= self._max_held:
             if (last := next(self.queue.from_the_back())).place[:2] <= place[:2]:
@@ -111,8 +111,9 @@ class FleetScheduler:
                 return [Rejection(request.leg, self._retry_after(now))]
             decisions.append(self._displace(last, now))
         if not self.policy.moves_held_legs:
-            self.ledger.note_chosen(ranked[0].target)
-        self.queue.add(HeldLeg(match, ranked[0], now, now, place), now + delay)
+            self.ledger.note_chosen(best.target)
+        self.queue.add(held := HeldLeg(match, best, now, now, place), now + delay)
+        self.queue.note_cause(held, now)
         self.wake_at = min(self.wake_at, now + delay)
         return decisions
 
@@ -137,6 +138,7 @@ class FleetScheduler:
                 decisions += self._reprice(held, now)
             else:
                 queue.due_by(held.best.target, now + delay)
+                queue.note_cause(held, now)
         if now >= self._sample_at:
             stale = [held for held in queue.sample(_SAMPLE_LEGS) if now - held.priced_at > _REPRICE_SECONDS]
             moved = [decision for held in stale for decision in self._reprice(held, now)]
@@ -155,16 +157,17 @@ class FleetScheduler:
         targets = self.policy.shortlist(match, eligible) if self.policy.moves_held_legs or not may_stay else []
         if may_stay and last not in targets:
             targets.append(last)
-        ranked = [candidate for _, candidate in self._price(match, match.candidates(targets, now), held.place, now)]
-        if not ranked:
+        if not (priced := self._price(match, match.candidates(targets, now), held.place, now)):
             self._withdraw(held, now)
             return [Rejection(match.request.leg)]
-        if (delay := self._hold(match, ranked[0], now - held.since, now)) > 0:
+        if (delay := self._hold(match, priced[0][1], now - held.since, now)) > 0:
             held.priced_at = now
-            self.queue.move(held, ranked[0], now + delay)
+            self.queue.move(held, priced[0][1], now + delay)
+            self.queue.note_cause(held, now)
             return []
         self.queue.remove(held)
-        return self._assign(match, ranked, eligible, now - held.since, now)
+        held.note_cause("", now)
+        return self._assign(match, priced, eligible, now - held.since, now, held.held_for)
 
     def _price(
         self, match: PrefixMatch, candidates: Sequence[Candidate], place: Place, now: float
@@ -180,8 +183,15 @@ class FleetScheduler:
         return priced
 
     def _assign(
-        self, match: PrefixMatch, ranked: Sequence[Candidate], eligible: Collection[str], held: float, now: float
+        self,
+        match: PrefixMatch,
+        priced: Sequence[tuple[Terms, Candidate]],
+        eligible: Collection[str],
+        held: float,
+        now: float,
+        held_for: dict[str, float] | None = None,
     ) -> list[Decision]:
+        ranked, considered = [candidate for _, candidate in priced], cheapest_few(priced)
         best, request = ranked[0], match.request
         match = match.seen_by(best.target.pod)
         target, score = best.target, best.score
@@ -206,6 +216,9 @@ class FleetScheduler:
             held_seconds=held,
             expected_seconds=target.free_at - now,
             fallbacks=self._fallbacks(ranked, eligible, request.fallbacks) if request.fallbacks else [],
+            candidates=considered,
+            longest_prefix=longest_prefix(match, ranked),
+            held_for=held_for,
         )
         return [assignment, *entry.next_check()]
 

@@ -2,7 +2,6 @@
 
 import operator
 import time
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
@@ -19,7 +18,7 @@ from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response
 from warmpod_proto.runtime.reloader import Reloader
-from warmpod_router.lifecycle.context import Leg, RequestRecord
+from warmpod_router.lifecycle.context import RequestContext, RequestRecord
 from warmpod_router.live.draining import DrainState, drain_state
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
@@ -27,6 +26,7 @@ from warmpod_router.scheduling.state.account import TokenAccount
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary, TargetTotals, TenantTotals, merged
 from warmpod_router.status.page import Page
+from warmpod_router.status.past_requests import PastRequests
 
 _WINDOWS = (120, 900, 7200)
 _RECENT = 50
@@ -96,12 +96,14 @@ class StatusReport(msgspec.Struct, kw_only=True):
     in_flight_by_tenant: Mapping[str, int]
     pods: list[PodRow]
     decisions: list[RequestRecord]
+    slowest: list[RequestRecord]
 
 
 class StatusBoard:
     def __init__(
         self,
         policy: str,
+        past: PastRequests,
         fleet: Fleet,
         scorer: Scorer,
         ledger: Ledger,
@@ -117,7 +119,7 @@ class StatusBoard:
         self._version = version("warmpod")
         self._started = time.monotonic()
         self._histories = Histories(_WINDOWS)
-        self._recent: deque[RequestRecord] = deque(maxlen=_RECENT)
+        self._past = past
         self._failures: dict[str, str] = {}
         self._accounted = astuple(ledger.account)
         fleet.subscribe(self._on_change)
@@ -126,19 +128,20 @@ class StatusBoard:
         app.router.add_get("/", Page().serve)
         app[TOKENLESS_PATHS].add("/")  # A browser cannot send the token until the page has asked for it.
         app.router.add_get("/v1/status", self._serve_status)
+        app.router.add_get("/v1/requests/{id:.+}", self._past.serve)
 
-    def record(self, record: RequestRecord, legs: Sequence[Leg]) -> None:
-        self._recent.appendleft(msgspec.structs.replace(record, ended_at=time.time()))
+    def record(self, context: RequestContext, record: RequestRecord) -> None:
+        self._past.add(context, record)
         totals = self._histories.current(time.monotonic())
         totals.add(record)
         before, self._accounted = self._accounted, astuple(self._ledger.account)
         booked = map(operator.sub, self._accounted, before)
         totals.account = TokenAccount(*map(operator.add, astuple(totals.account), booked))
-        for leg in legs:
+        for leg in context.legs:
             target = totals.targets[leg.pod.id, leg.assignment.rank]
             target.requests += 1
             target.failures += leg.is_blamed
-            target.retries += leg is not legs[-1]
+            target.retries += leg is not context.legs[-1]
             if leg.is_blamed and leg.pod.id in self._fleet.pods:
                 self._failures[leg.pod.id] = str(leg.failure)
 
@@ -170,7 +173,8 @@ class StatusBoard:
             tenants=[TenantRow(*key, used) for key, used in tenants.items()],
             in_flight_by_tenant=self._in_flight_by_tenant(),
             pods=self._rows(indexed, merged(TargetTotals, [step.targets for step in steps])),
-            decisions=list(self._recent),
+            decisions=self._past.latest(_RECENT),
+            slowest=self._past.slowest(window, _RECENT),
         )
 
     async def _serve_status(self, request: web.Request) -> web.Response:

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 from aiohttp import web
 
-_SCRIPTS = ("common.js", "charts.js", "tables.js", "tenants.js", "warnings.js", "main.js")
+_SCRIPTS = ("common.js", "request.js", "charts.js", "tables.js", "tenants.js", "warnings.js", "main.js")
 
 
 class Page:

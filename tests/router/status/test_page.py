@@ -70,7 +70,10 @@ async def page(browser, router):
         await opened.goto(router.url)
         yield opened
     assert faults == []
-    assert {url.partition("?")[0] for url in urls} == {router.url, f"{router.url}v1/status"}
+    assert {url.partition("?")[0] for url in urls if not url.startswith(f"{router.url}v1/requests/")} == {
+        router.url,
+        f"{router.url}v1/status",
+    }
 
 
 async def log_in(page, token=TOKEN):
@@ -111,6 +114,16 @@ async def test_the_figures_are_those_of_the_traffic_and_names_stay_text(page, ro
     await expect(decisions).to_contain_text(REQUEST_ID)
     assert await page.locator("script").count() == 1
     assert await page.locator("img").count() == 0
+
+
+async def test_a_click_explains_a_request(page):
+    await log_in(page)
+    dialog = page.get_by_role("dialog")
+    await page.locator("#decisions").get_by_role("button", name=REQUEST_ID).click()
+    await expect(dialog).to_contain_text(re.compile(f"{REQUEST_ID}.*ended with 404", re.DOTALL))
+    await dialog.get_by_role("button", name="Close").click()
+    await page.locator("#slowest").get_by_role("button", name="any").first.click()
+    await expect(dialog).to_contain_text(re.compile(r"(\d+) predicted, \1 reported"))
 
 
 async def test_it_follows_new_requests_and_says_when_it_cannot(page, router):

@@ -12,6 +12,7 @@ const view = {
   tenants: 8,
   refusals: 8,
   decisions: 8,
+  slowest: 3,
   hover: {},
 };
 const $ = (selector, root = document) => root.querySelector(selector);

@@ -14,6 +14,9 @@ function show() {
   $("#refusals .title .dim").textContent = inWindow();
   showRows("refusals", REFUSAL_COLUMNS, refusals, "");
   showRows("decisions", DECISION_COLUMNS, decisions, "No requests yet.");
+  $("#slowest").hidden = !view.status.slowest.length;
+  $("#slowest .title .dim").textContent = `to the first byte, ${inWindow()}`;
+  showRows("slowest", DECISION_COLUMNS, view.status.slowest, "");
 }
 
 // A refresh would replace the selected text, so the figures stand still until the selection is gone.
@@ -37,6 +40,13 @@ function askForToken(needed) {
   $("#token").focus();
 }
 
+function ask(path) {
+  const token = sessionStorage.getItem("token");
+  const headers = token ? { Authorization: `Bearer ${token.slice(0, 4096).replace(/[^ -~]/g, "?")}` } : {};
+  // A path alone would fail on a page that was opened with a user name in its URL.
+  return fetch(new URL(path, location.origin + location.pathname), { headers, signal: AbortSignal.timeout(10000) });
+}
+
 let timer, latest;
 async function poll(byTimer) {
   clearTimeout(timer);
@@ -44,10 +54,7 @@ async function poll(byTimer) {
     token = sessionStorage.getItem("token");
   let status, failure;
   try {
-    const headers = token ? { Authorization: `Bearer ${token.slice(0, 4096).replace(/[^ -~]/g, "?")}` } : {};
-    // A path alone would fail on a page that was opened with a user name in its URL.
-    const url = new URL(`v1/status?window=${view.window}`, location.origin + location.pathname);
-    const answer = await fetch(url, { headers, signal: AbortSignal.timeout(10000) });
+    const answer = await ask(`v1/status?window=${view.window}`);
     if (answer.ok) status = await answer.json();
     else failure = answer.status;
   } catch {
@@ -73,6 +80,7 @@ for (const [id, columns] of [
   ["tenants", TENANT_COLUMNS],
   ["refusals", REFUSAL_COLUMNS],
   ["decisions", DECISION_COLUMNS],
+  ["slowest", DECISION_COLUMNS],
 ]) {
   $(`#${id} thead tr`).append(
     ...columns.map((column, index) => {
@@ -114,6 +122,7 @@ $("#login").onsubmit = (event) => {
   $("#token").value = "";
   poll();
 };
+$("#request .title button").onclick = () => $("#request").close();
 $("#filter").oninput = showPods;
 window.onresize = show;
 document.onvisibilitychange = () => document.hidden || view.paused || poll();

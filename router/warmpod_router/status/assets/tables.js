@@ -120,15 +120,7 @@ function hitCell(row) {
 
 const DECISION_COLUMNS = [
   { name: "Ended", cell: (row) => span("dim", clock(row.ended_at)) },
-  {
-    name: "Request",
-    cell: (row) =>
-      span(
-        "mono dim",
-        row.request_id.length > 9 ? `\u2026${row.request_id.slice(-8)}` : row.request_id,
-        row.request_id,
-      ),
-  },
+  { name: "Request", cell: requestLink, help: "Click one to see where its time went" },
   { name: "Model", cell: (row) => span("clip", row.model ?? NONE, row.model) },
   { name: "Pod", cell: (row) => (row.pod ? span("mono", target(row)) : span("dim", row.status === 499 ? "none" : reasonOf(row.error))) },
   { name: "Prompt", number: true, value: (row) => row.prompt_tokens || null, help: "Tokens" },

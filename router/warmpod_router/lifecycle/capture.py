@@ -1,0 +1,96 @@
+"""Writes each served prompt's shape to `--capture`."""
+
+import itertools
+import secrets
+import statistics
+from array import array
+from collections.abc import Iterator
+
+import msgspec
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from prometheus_client import CollectorRegistry, Metric
+from prometheus_client.core import CounterMetricFamily
+
+from warmpod_proto.runtime.line_file import LineFile
+from warmpod_router.lifecycle.context import RequestContext, RequestRecord
+from warmpod_router.live.models import ModelDirectory
+from warmpod_router.protocol.capture import CapturedRequest, MeasuredFleet
+from warmpod_router.protocol.routes import BodyKind
+from warmpod_router.scheduling.state.ledger import Ledger
+from warmpod_router.scheduling.state.speeds import context_work, prefill_work, step_work
+
+_FLEET_SECONDS = 1.0
+_encode = msgspec.json.Encoder().encode
+
+
+class Capture:
+    def __init__(self, file: LineFile, models: ModelDirectory, ledger: Ledger, registry: CollectorRegistry) -> None:
+        self._file, self._models, self._ledger = file, models, ledger
+        # AES on single blocks is a keyed function that takes a whole prompt in one call. The key is never stored.
+        self._keyed = Cipher(algorithms.AES(secrets.token_bytes(16)), modes.ECB()).encryptor().update
+        self._serials = itertools.count()
+        self._measured_at = 0.0
+        self._measured: set[str | None] = set()
+        registry.register(self)
+
+    def add(self, context: RequestContext, record: RequestRecord) -> None:
+        used, request = context.used_tokens, context.request
+        if used is None or context.route.body is not BodyKind.PROMPT or record.ended_at is None:
+            return
+        pod = context.legs[-1].pod
+        line = CapturedRequest(
+            round(1000 * (record.ended_at - record.seconds)),
+            round(1000 * record.seconds),
+            max(1, request.prompt.tokens if request.prompt else used.prompt.tokens),
+            used.output.tokens,
+            record.cached_tokens,
+            model := pod.models.names[0] if request.adapter and pod.models else request.model,
+            request.adapter,
+            record.tenant,
+            hash_tokens=self._ledger.memory.block_size,
+        )
+        if context.conversation is not None:
+            line.conversation = int.from_bytes(self._keyed(context.conversation.to_bytes(16))[:6])
+        if request.prompt and request.prompt.reads_cache:
+            # The last block has no key, since it is partial or is computed anyway.
+            line.hash_ids = self._ids(request.prompt.keys + next(self._serials).to_bytes(8))
+        if record.ended_at - self._measured_at > _FLEET_SECONDS:
+            self._measured_at, self._measured = record.ended_at, set()
+        if model not in self._measured:
+            self._measured.add(model)
+            line.fleet = self._fleet(model)
+        self._file.write(_encode(line))
+
+    def collect(self) -> Iterator[Metric]:
+        lines = CounterMetricFamily("warmpod_router_capture_lines", "Lines of --capture.", labels=["result"])
+        for result, count in self._file.lines.items():
+            lines.add_metric([result], count)
+        yield lines
+
+    def _ids(self, packed_keys: bytes) -> list[int]:
+        """32 bits are enough, since a block's id is only compared with those that follow the same prefix."""
+        blocks = array("Q", bytes(2 * len(packed_keys)))
+        blocks[::2] = array("Q", packed_keys)
+        return array("I", self._keyed(blocks.tobytes()))[::4].tolist()
+
+    def _fleet(self, model: str | None) -> MeasuredFleet:
+        pods = self._models.open_pods(model)
+        if not (targets := [target for pod in pods for target in self._ledger.pods.get(pod.id, {}).values()]):
+            return MeasuredFleet()
+
+        def usual(values: list[int | None]) -> int | None:
+            return statistics.median_low(known) if (known := list(filter(None, values))) else None
+
+        fleet = MeasuredFleet(
+            len(targets),
+            usual([target.cache_tokens for target in targets]),
+            usual([target.block_size for target in targets]),
+            usual([target.max_running for target in targets]),
+        )
+        if (pool := targets[0].pool).decode.mean.count:
+            fleet.step_ms = 1e3 * pool.decode_pace * step_work(0)
+            fleet.decode_context_ns = 1e9 * pool.decode_pace * context_work(1)
+        if pool.prefill.mean.count:
+            fleet.prefill_token_us = 1e6 * pool.prefill_pace * prefill_work(0, 1)
+            fleet.prefill_context_ns = 1e9 * pool.prefill_pace * (prefill_work(1, 2) - prefill_work(0, 1))
+        return fleet
