@@ -2,7 +2,9 @@
 
 from warmpod_router.scheduling.policies.base import Policy
 from warmpod_router.scheduling.policies.fastest import Fastest
-from warmpod_router.scheduling.state.speeds import prefill_work
+from warmpod_router.scheduling.state.speeds import Pool
+
+prefill_work = Pool().prefill_work
 
 
 class ThreeTerms(Policy):
@@ -39,5 +41,5 @@ class Without(Fastest):
         priced = super().price(match, candidates, now)
         return [tuple(term * keep for term, keep in zip(terms, kept, strict=True)) for terms in priced]
 
-    def hold(self, match, best, now):
-        return 0.0 if self._part == "holding" else super().hold(match, best, now)
+    def hold(self, match, best, overdue, now):
+        return 0.0 if self._part == "holding" else super().hold(match, best, overdue, now)

@@ -1,4 +1,4 @@
-"""Sends one workload through a real router and real timed workers, and through the simulator, and compares them.
+"""Sends traffic through a real router and real timed workers, and through the simulator, and compares them.
 
 The simulator should be within 2 points of hit rate and within 15% of mean time to first token.
 """
@@ -8,6 +8,7 @@ import asyncio
 import dataclasses
 import sys
 import time
+from pathlib import Path
 
 import aiohttp
 import msgspec
@@ -19,10 +20,9 @@ from tests.support.processes import free_address, warmpod
 from warmpod.simulate.results import RunTotals
 from warmpod.simulate.settings import Setup
 from warmpod.simulate.simulation import simulate
+from warmpod.simulate.trace import read_trace
 from warmpod.simulate.traffic import Piece
 from warmpod.simulate.workloads import WORKLOADS, generate
-
-BLOCK_SIZE = 16
 
 
 def with_unrepeated_answers(traffic):
@@ -63,7 +63,14 @@ async def replay(url, traffic, speed):
 
 
 def run_for_real(traffic, setup, policy):
-    flags = ("--block-size", BLOCK_SIZE, "--cache-tokens", setup.cache_tokens, "--max-model-len", setup.cache_tokens)
+    flags = (
+        "--block-size",
+        setup.block_size,
+        "--cache-tokens",
+        setup.cache_tokens,
+        "--max-model-len",
+        setup.cache_tokens,
+    )
     listen, admin = free_address(), free_address()
     with (
         workers(setup.pods, *flags) as fleet,
@@ -76,15 +83,25 @@ def run_for_real(traffic, setup, policy):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workload", default="agents", choices=sorted(set(WORKLOADS) - {"adapters"}))
+    parser.add_argument("--trace", type=Path, help="replay this in an open loop instead")
+    parser.add_argument("--block-size", type=int, default=16)
     parser.add_argument("--requests", type=int, default=600)
     parser.add_argument("--pods", type=int, default=4)
     parser.add_argument("--cache-tokens", type=int, default=300_000)
     parser.add_argument("--speed", type=float, default=0.6)
     parser.add_argument("--policy", nargs="+", default=["fastest", "round-robin"])
     arguments = parser.parse_args()
-    traffic = with_unrepeated_answers(generate(arguments.workload, arguments.requests, seed=0))
+    if arguments.trace:
+        traffic, _ = read_trace(arguments.trace, limit=arguments.requests).cut_to(arguments.cache_tokens - 1)
+    else:
+        traffic = generate(arguments.workload, arguments.requests, seed=0)
+    traffic = with_unrepeated_answers(traffic)
     setup = Setup(
-        pods=arguments.pods, cache_tokens=arguments.cache_tokens, speed=arguments.speed, block_size=BLOCK_SIZE
+        pods=arguments.pods,
+        cache_tokens=arguments.cache_tokens,
+        speed=arguments.speed,
+        block_size=arguments.block_size,
+        open_loop=True,
     )
     rows, agree = [], True
     for policy in arguments.policy:
@@ -96,7 +113,7 @@ def main():
             rows.append([policy, name, f"{result.hit_rate:.1%}", *(f"{seconds:.3f}" for seconds in times)])
         rows.append([policy, "difference", f"{points:+.1f} points", f"{share:+.1%}", "", ""])
     columns = ["Policy", "Run", "Hit rate", "Mean TTFT (s)", "p90 TTFT (s)", "Mean e2e (s)"]
-    print_table(f"{arguments.workload}, {arguments.requests} requests, {arguments.pods} pods", columns, rows)
+    print_table(f"{traffic.name}, {arguments.requests} requests, {arguments.pods} pods", columns, rows)
     sys.exit(not agree)
 
 

@@ -17,7 +17,6 @@ from warmpod_router.live.models import ModelDirectory
 from warmpod_router.protocol.capture import CapturedRequest, MeasuredFleet
 from warmpod_router.protocol.routes import BodyKind
 from warmpod_router.scheduling.state.ledger import Ledger
-from warmpod_router.scheduling.state.speeds import context_work, prefill_work, step_work
 
 _FLEET_SECONDS = 1.0
 _encode = msgspec.json.Encoder().encode
@@ -88,9 +87,9 @@ class Capture:
             usual([target.max_running for target in targets]),
         )
         if (pool := targets[0].pool).decode.mean.count:
-            fleet.step_ms = 1e3 * pool.decode_pace * step_work(0)
-            fleet.decode_context_ns = 1e9 * pool.decode_pace * context_work(1)
+            fleet.step_ms = 1e3 * pool.decode_pace * pool.step_work(0)
+            fleet.decode_context_ns = 1e9 * pool.decode_pace * pool.context_work(1)
         if pool.prefill.mean.count:
-            fleet.prefill_token_us = 1e6 * pool.prefill_pace * prefill_work(0, 1)
-            fleet.prefill_context_ns = 1e9 * pool.prefill_pace * (prefill_work(1, 2) - prefill_work(0, 1))
+            fleet.prefill_token_us = 1e6 * pool.prefill_pace * pool.prefill_work(0, 1)
+            fleet.prefill_context_ns = 1e9 * pool.prefill_pace * (pool.prefill_work(1, 2) - pool.prefill_work(0, 1))
         return fleet

@@ -13,7 +13,7 @@ from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.state.memory import PrefixMemory
 from warmpod_router.scheduling.state.prefix_tree import Keys, Node, held_blocks
-from warmpod_router.scheduling.state.speeds import STEP_TOKENS, prefill_work
+from warmpod_router.scheduling.state.speeds import STEP_TOKENS
 from warmpod_router.scheduling.state.target import Target
 
 _SMALL_FLEET = 64
@@ -54,8 +54,6 @@ class Candidate:
     """The prefill in reference seconds, with the loading from slower tiers."""
     ahead: HeldLoad = NOTHING_HELD
     """The held legs that would go there first."""
-    reserved_tokens: int = 0
-    """The room in the cache that those have waited for so long that this leg may not take it."""
 
     @property
     def state(self) -> PodState:
@@ -135,7 +133,7 @@ class PrefixMatch:
             score = scores.get((target.pod, target.rank))
             if memory.slots and (slots := memory.slots.get(target)):
                 hit = slots.hit(prompt.token_ids) if prompt and prompt.reads_cache else 0
-                candidates.append(Candidate(target, score, hit, hit, 0, prefill_work(hit, tokens)))
+                candidates.append(Candidate(target, score, hit, hit, 0, target.pool.prefill_work(hit, tokens)))
                 continue
             indexed = predicted = score.cached_tokens if score else 0
             shared, recent = held_blocks(in_flight, target) * size, held_blocks(unannounced, target) * size
@@ -153,14 +151,13 @@ class PrefixMatch:
                     known = max(recent, 0 if exact else memory.unlisted_blocks(estimated, target) * size)
                     predicted = max(indexed, known - known % unit)
             cached = max(indexed, routed)
-            work = prefill_work(cached, tokens)
+            work = target.pool.prefill_work(cached, tokens)
             if score and indexed > shared and score.tiers.get("gpu") != indexed:
-                work += _reload_work(score.tiers, indexed - shared)
+                work += target.pool.prefill_work(0, 1) * _reload_tokens(score.tiers, indexed - shared)
             candidates.append(Candidate(target, score, cached, predicted, shared, work))
         return candidates
 
 
-def _reload_work(tiers: Mapping[str, int], most: int) -> float:
-    """`most` tokens of the hit are not in use, and so may have to be loaded."""
-    tokens = sum(min(count, most) * _RELOAD_SHARE.get(tier, _STORAGE_SHARE) for tier, count in tiers.items())
-    return prefill_work(0, 1) * tokens
+def _reload_tokens(tiers: Mapping[str, int], most: int) -> float:
+    """The new tokens that cost as much as loading the hit. `most` of it is not in use, and so may need loading."""
+    return sum(min(count, most) * _RELOAD_SHARE.get(tier, _STORAGE_SHARE) for tier, count in tiers.items())

@@ -12,11 +12,11 @@ from weakref import WeakKeyDictionary
 
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.messages import TenantShare
-from warmpod_router.scheduling.state.speeds import Mean, Pool, context_work, prefill_work
+from warmpod_router.scheduling.state.speeds import Mean, Pool
 
 _MOST_FLOWS = 16_384
 # An output token costs as much as two prompt tokens, as in VTC (arXiv 2401.00588), plus the reading of its context.
-_OUTPUT_TOKEN_WORK = prefill_work(0, 2)
+_PREFILL_TOKENS_PER_OUTPUT_TOKEN = 2
 
 
 @dataclass(slots=True)
@@ -41,6 +41,7 @@ class Charge:
     """What one leg has been charged in advance."""
 
     tenant: TenantShare
+    pool: Pool
     tag: float
     tokens: int
     output_tokens: float
@@ -66,11 +67,11 @@ class FairShares:
             band.flows.popitem(last=False)
         output = flow.output_tokens.value if flow.output_tokens.count else limit or pool.output_tokens.value
         output = min(output, limit or output)
-        work = cheapest.work + _decode_work(match.tokens, output)
+        work = cheapest.work + _decode_work(pool, match.tokens, output)
         tag = max(band.virtual_time, flow.next_tag)
         flow.next_tag = tag + work / tenant.weight
         insort(band.waiting_tags, tag)
-        charge = self.charges[match.request.leg] = Charge(tenant, tag, match.tokens, output, work, band, flow)
+        charge = self.charges[match.request.leg] = Charge(tenant, pool, tag, match.tokens, output, work, band, flow)
         return charge
 
     def start(self, leg: int) -> None:
@@ -84,8 +85,10 @@ class FairShares:
         if charge := self.charges.pop(leg, None):
             if output_tokens is not None:
                 charge.flow.output_tokens.add(output_tokens)
-            decode = _decode_work(charge.tokens, charge.output_tokens if output_tokens is None else output_tokens)
-            work = prefill_work(min(cached_tokens, charge.tokens), charge.tokens) + decode
+            decode = _decode_work(
+                charge.pool, charge.tokens, charge.output_tokens if output_tokens is None else output_tokens
+            )
+            work = charge.pool.prefill_work(min(cached_tokens, charge.tokens), charge.tokens) + decode
             charge.flow.next_tag += (work - charge.work) / charge.tenant.weight
 
     def refund(self, leg: int) -> None:
@@ -100,5 +103,6 @@ def _stop_waiting(charge: Charge) -> None:
         del charge.band.waiting_tags[bisect_left(charge.band.waiting_tags, charge.tag)]
 
 
-def _decode_work(prompt_tokens: int, output_tokens: float) -> float:
-    return output_tokens * (_OUTPUT_TOKEN_WORK + context_work(prompt_tokens + output_tokens / 2))
+def _decode_work(pool: Pool, prompt_tokens: int, output_tokens: float) -> float:
+    fixed = pool.prefill_work(0, _PREFILL_TOKENS_PER_OUTPUT_TOKEN)
+    return output_tokens * (fixed + pool.context_work(prompt_tokens + output_tokens / 2))

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from warmpod_indexer.pods import EngineLoad
 from warmpod_router.scheduling.candidates import Candidate
 from warmpod_router.scheduling.fair_shares import Charge
-from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, step_work
+from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool
 from warmpod_router.scheduling.state.target import Target
 
 # Prefills may queue on a pod for as long as this many empty steps take. With fewer, the steps' fixed cost adds up.
@@ -57,7 +57,7 @@ class FlowControl:
         target = best.target
         if not (target.in_flight and charge.tokens) or charge.tokens > (target.cache_tokens or math.inf):
             return 0.0
-        allowance = _BACKLOG_STEPS * step_work(0) * target.speeds.decode
+        allowance = _BACKLOG_STEPS * target.pool.step_work(0) * target.speeds.decode
         if (excess := max(target.free_at, target.peers.free_at) - allowance - now) >= 1e-3:
             return min(excess, _RECHECK_SECONDS)
         # The speeds may be wrong, or the engine out of seats, so first tokens that have not come count too.
@@ -95,12 +95,12 @@ class FlowControl:
             return False
         if not target.cache_tokens:
             return True
-        tokens = target.distinct_tokens + target.peers.distinct_tokens + target.outside.distinct_tokens
+        tokens = target.pinned_tokens
         tokens += growth * target.running / target.in_flight
         tokens *= min(1.0, target.memory_scale or 1.0)  # A sliding window takes less cache than its tokens.
         if headroom and target.engine:
             tokens = max(tokens, target.engine.kv_usage * target.cache_tokens + capacity.sent_tokens)
-        tokens += best.reserved_tokens + charge.tokens - best.shared + _GROWTH * charge.output_tokens
+        tokens += best.ahead.cache_tokens + charge.tokens - best.shared + _GROWTH * charge.output_tokens
         return tokens <= (1 - headroom) * target.cache_tokens
 
     def _capacity(self, target: Target) -> _Capacity:

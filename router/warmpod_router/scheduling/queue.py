@@ -13,13 +13,10 @@ from operator import attrgetter
 from warmpod_router.scheduling.candidates import NOTHING_HELD, Candidate, HeldLoad, PrefixMatch
 from warmpod_router.scheduling.state.target import Target
 
-AGEING = 0.2
-"""Each second of waiting moves a leg ahead as far as a prefill that is this many seconds shorter would."""
-_RESERVE_AFTER_SECONDS = 5.0
 _FRONT = 32  # How many legs of a line are tried when its target changes. The first may wait for what others do not.
 
 Place = tuple[int, float, float, int]
-"""The lowest goes first: the tenant's priority negated, its fair share's tag, the leg's own order, and its id."""
+"""The lowest goes first: the tenant's priority negated, its fair share's tag, when its patience ends, and its id."""
 
 
 @dataclass(slots=True, eq=False)
@@ -38,10 +35,6 @@ class HeldLeg:
         if self.cause and now > self.noted_at:
             self.held_for[self.cause] = self.held_for.get(self.cause, 0.0) + now - self.noted_at
         self.cause, self.noted_at = cause, now
-
-    def reserved_tokens(self, now: float) -> int:
-        """After a long wait a leg reserves its room in the cache, or smaller ones would take that room for ever."""
-        return self.match.tokens - self.best.shared if now - self.since > _RESERVE_AFTER_SECONDS else 0
 
 
 _place = attrgetter("place")
@@ -111,10 +104,6 @@ class HoldQueue:
     def load_before(self, place: Place, target: Target) -> HeldLoad:
         return line.load_before(place) if (line := self._lines.get(target)) else NOTHING_HELD
 
-    def reserved_before(self, place: Place, target: Target, now: float) -> int:
-        front = line.legs[:_FRONT] if (line := self._lines.get(target)) else ()
-        return sum([leg.reserved_tokens(now) for leg in front if leg.place < place])
-
     def due_by(self, target: Target, at: float) -> None:
         if line := self._lines.get(target):
             line.due_at = min(line.due_at, at)
@@ -130,13 +119,11 @@ class HoldQueue:
     def due(self, now: float) -> Iterator[HeldLeg]:
         """The front of each line that is due. The caller removes each leg, or says when it is due again."""
         for line in sorted([line for line in self._lines.values() if line.due_at <= now], key=_first_place):
-            front, reserved = line.legs[:_FRONT], 0
+            front = line.legs[:_FRONT]
             line.due_at = math.inf
             for leg in front:
-                leg.best.reserved_tokens = reserved
+                leg.best.ahead = line.load_before(leg.place)
                 yield leg
-                if leg.match.request.leg in self.legs and self._lines[leg.best.target] is line:
-                    reserved += leg.reserved_tokens(now)
             if line.legs and line.legs[0].place > front[-1].place:
                 line.due_at = now
 

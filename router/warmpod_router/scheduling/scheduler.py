@@ -15,13 +15,15 @@ from warmpod_router.scheduling.flow_control import FlowControl
 from warmpod_router.scheduling.messages import Assignment, Decision, Message, Rejection, Submit
 from warmpod_router.scheduling.policies import PolicyName, load_policy
 from warmpod_router.scheduling.policies.base import Terms
-from warmpod_router.scheduling.queue import AGEING, HeldLeg, HoldQueue, Place
+from warmpod_router.scheduling.queue import HeldLeg, HoldQueue, Place
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.scheduling.state.target import Target
 
-_LONGEST_HOLD_SECONDS = 60.0  # Requests that are never held could otherwise keep a pod full for ever.
+_OVERDUE_SECONDS = 60.0
+_LONGEST_HOLD_SECONDS = 600.0  # Requests that are never held could otherwise keep a pod full for ever.
 # Held legs also look at other pods now and then. These bound the CPU that this takes.
 _REPRICE_SECONDS = 0.1
+_REPRICE_SHARE_OF_WAIT = 0.1
 _SAMPLE_SECONDS = 0.02
 _SAMPLE_LEGS = 3
 
@@ -83,7 +85,7 @@ class FleetScheduler:
         """Prices every eligible target as if the request came now, and books nothing."""
         match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
         candidates = match.candidates(match.targets(self.eligible(request)), now)
-        priced = self._price(match, candidates, _place(match, candidates, 0.0, now), now)
+        priced = self._price(match, candidates, self._place(match, candidates, 0.0, now), now)
         return explanation(self._policy_name, self.policy.terms, match, priced)
 
     def _submit(self, request: Submit, now: float) -> list[Decision]:
@@ -96,13 +98,13 @@ class FleetScheduler:
             cheapest = min(candidates, key=attrgetter("work"))
             tag = self._shares.open(match, request.tenant, cheapest).tag
             self._flow.arrived(cheapest.target.pool, request.tenant.priority, now)
-        place = _place(match, candidates, tag, now)
+        place = self._place(match, candidates, tag, now)
         best = (priced := self._price(match, candidates, place, now))[0][1]
         if request.retry or not self._max_held:
             return self._assign(match, priced, eligible, 0.0, now)
         # A tenant's leg does not pass those ahead of it. It joins the line, which is then served in order.
         has_to_queue = request.tenant and match.tokens and best.ahead.requests
-        if (delay := self._hold(match, best, 0.0, now)) <= 0 and not has_to_queue:
+        if (delay := self._hold(match, best, place, now, now)) <= 0 and not has_to_queue:
             return self._assign(match, priced, eligible, 0.0, now)
         decisions: list[Decision] = []
         if len(self.queue.legs) >= self._max_held:
@@ -117,14 +119,21 @@ class FleetScheduler:
         self.wake_at = min(self.wake_at, now + delay)
         return decisions
 
-    def _hold(self, match: PrefixMatch, best: Candidate, waited: float, now: float) -> float:
+    def _place(self, match: PrefixMatch, candidates: Sequence[Candidate], tag: float, now: float) -> Place:
+        patience = self.policy.patience(min(candidates, key=_prefill_seconds)) if candidates else 0.0
+        patience, tenant = min(patience, _LONGEST_HOLD_SECONDS - _OVERDUE_SECONDS), match.request.tenant
+        return -tenant.priority if tenant else 0, tag, now + patience, match.request.leg
+
+    def _hold(self, match: PrefixMatch, best: Candidate, place: Place, since: float, now: float) -> float:
         if charge := self._shares.charges.get(match.request.leg):
             if delay := self._flow.hold(charge, best, now):
                 return delay
             # The policy must not keep a leg waiting for the sake of a lower priority's load.
             if charge.tenant.priority > min(self._flow.active_priorities(best.target.pool, now), default=math.inf):
                 return 0.0
-        return self.policy.hold(match, best, now) if waited <= _LONGEST_HOLD_SECONDS else 0.0
+        if now - since > _LONGEST_HOLD_SECONDS:
+            return 0.0
+        return self.policy.hold(match, best, now > place[2] + _OVERDUE_SECONDS, now)
 
     def _release(self, now: float) -> list[Decision]:
         queue, decisions = self.queue, []
@@ -134,13 +143,16 @@ class FleetScheduler:
                 break
             decisions += self._reprice(held, now)
         for held in queue.due(now):
-            if held.priced_at == -math.inf or (delay := self._hold(held.match, held.best, now - held.since, now)) <= 0:
+            if (
+                held.priced_at == -math.inf
+                or (delay := self._hold(held.match, held.best, held.place, held.since, now)) <= 0
+            ):
                 decisions += self._reprice(held, now)
             else:
                 queue.due_by(held.best.target, now + delay)
                 queue.note_cause(held, now)
         if now >= self._sample_at:
-            stale = [held for held in queue.sample(_SAMPLE_LEGS) if now - held.priced_at > _REPRICE_SECONDS]
+            stale = [held for held in queue.sample(_SAMPLE_LEGS) if _is_stale(held, now)]
             moved = [decision for held in stale for decision in self._reprice(held, now)]
             decisions += moved
             # While legs find other pods, more may do so, and the search goes on at once.
@@ -160,7 +172,7 @@ class FleetScheduler:
         if not (priced := self._price(match, match.candidates(targets, now), held.place, now)):
             self._withdraw(held, now)
             return [Rejection(match.request.leg)]
-        if (delay := self._hold(match, priced[0][1], now - held.since, now)) > 0:
+        if (delay := self._hold(match, priced[0][1], held.place, held.since, now)) > 0:
             held.priced_at = now
             self.queue.move(held, priced[0][1], now + delay)
             self.queue.note_cause(held, now)
@@ -177,10 +189,7 @@ class FleetScheduler:
             return []
         for candidate in candidates if self.queue.legs else ():
             candidate.ahead = self.queue.load_before(place, candidate.target)
-        priced = sorted(zip(self.policy.price(match, candidates, now), candidates, strict=True), key=_cost)
-        if (best := priced[0][1]).ahead.requests:
-            best.reserved_tokens = self.queue.reserved_before(place, best.target, now)
-        return priced
+        return sorted(zip(self.policy.price(match, candidates, now), candidates, strict=True), key=_cost)
 
     def _assign(
         self,
@@ -261,11 +270,12 @@ class FleetScheduler:
             self.wake_at = min(self.wake_at, now)
 
 
-def _place(match: PrefixMatch, candidates: Sequence[Candidate], tag: float, now: float) -> Place:
-    """Where a leg stands in the queue. Without tenants, the shortest prefill goes first, with ageing."""
-    seconds = min([candidate.work * candidate.target.speeds.prefill for candidate in candidates], default=0.0)
-    tenant = match.request.tenant
-    return -tenant.priority if tenant else 0, tag, seconds + AGEING * now, match.request.leg
+def _is_stale(held: HeldLeg, now: float) -> bool:
+    return now - held.priced_at > max(_REPRICE_SECONDS, _REPRICE_SHARE_OF_WAIT * (now - held.since))
+
+
+def _prefill_seconds(candidate: Candidate) -> float:
+    return candidate.work * candidate.target.speeds.prefill
 
 
 def _cost(priced: tuple[Terms, Candidate]) -> tuple[float, int]:

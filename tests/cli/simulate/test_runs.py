@@ -1,4 +1,5 @@
 import dataclasses
+import random
 
 import msgspec
 import pytest
@@ -88,6 +89,53 @@ def test_fastest_keeps_its_hits_and_beats_the_best_rule(options):
     assert fastest.hit_rate > pooled_bound(traffic, setup).hit_rate - 0.04
     assert fastest.ttft_mean < product.ttft_mean
     assert fastest.e2e_mean < product.e2e_mean
+
+
+def conversations(count, turns, opening, think_seconds):
+    """In a closed loop. Each turn adds 300 tokens and gets an answer of 200."""
+    dice, arrivals = random.Random(0), []
+    for number in range(count):
+        history = (Piece(len(arrivals) + 1, opening),)
+        for turn in range(turns):
+            history += (Piece(10**6 + len(arrivals), 300),)
+            answer, follows = Piece(2 * 10**6 + len(arrivals), 200), len(arrivals) - 1 if turn else None
+            think = dice.expovariate(1 / think_seconds)
+            arrivals.append(Arrival(2.0 * number, history, answer, follows=follows, think_seconds=think))
+            history += (answer,)
+    return Traffic("test", arrivals, block_size=512)
+
+
+def test_conversations_move_to_a_pod_that_joins():
+    simulation = Simulation(conversations(40, 30, 30_000, think_seconds=4), Setup(pods=2), "fastest")
+    while simulation.tally.ended < 500:
+        simulation.clock.run_next()
+    simulation.add_pod()
+    ledger, pods = simulation.routers[0].ledger, {}
+    while simulation.tally.ended < 850:
+        simulation.clock.run_next()
+        pods |= {leg: entry.target.pod for leg, entry in ledger.entries.items()}
+    assert list(pods.values()).count("pod-2") > 0.08 * len(pods)
+
+
+def test_running_conversations_stay_warm_when_the_caches_cannot_hold_them_all():
+    traffic, setup = conversations(24, 15, 100_000, think_seconds=5), Setup(pods=2, cache_tokens=600_000)
+    fastest, rule = simulate(traffic, setup, "fastest"), simulate(traffic, setup, "threshold")
+    assert fastest.hit_rate > 0.6 > 0.1 > rule.hit_rate
+    assert fastest.turns_per_hour > 2 * rule.turns_per_hour
+
+
+@pytest.mark.parametrize("short", [1500, 5000])
+def test_a_long_prompt_does_not_starve_behind_short_ones(short):
+    gap = short * 63e-6 / 2
+    requests = [(gap * number, number + 100, short, 1) for number in range(int(40 / gap))]
+    traffic = traffic_of(*sorted([*requests, (10, 1, 30_000, 1)]))
+
+    def longest_wait(policy):
+        simulation = Simulation(traffic, Setup(pods=2, speed=1.15), policy)
+        simulation.run()
+        return max(simulation.tally.first_token_seconds)
+
+    assert longest_wait("fastest") < longest_wait("round-robin") + 6
 
 
 def test_the_token_account_adds_up_to_the_traffic_and_to_the_engines_hits():

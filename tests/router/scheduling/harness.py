@@ -12,8 +12,9 @@ from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.messages import Assignment, KeyedPrompt, Rescore, Submit, Usage
 from warmpod_router.scheduling.scheduler import FleetScheduler
-from warmpod_router.scheduling.state.speeds import prefill_work, step_work
+from warmpod_router.scheduling.state.speeds import Pool
 
+REFERENCE = Pool()
 _ids = itertools.count(1)
 _decode_message = msgspec.msgpack.Decoder(messages.Message).decode
 _decode_decisions = msgspec.msgpack.Decoder(list[messages.Decision]).decode
@@ -113,11 +114,11 @@ class Harness:
     def terms(self, tokens, hits=None, **fields):
         return {pod.pod: pod.terms for pod in self.explain(tokens, hits, **fields).pods}
 
-    def serve(self, tokens, hits=None, to=None, pace=1.0, output=50, reported=None, **fields):
-        """Sends a request and lets it run alone to its end, on a pod `pace` times as slow as the reference."""
+    def serve(self, tokens, hits=None, to=None, pace=1.0, output=50, reported=None, model=REFERENCE, **fields):
+        """Sends a request and lets it run alone to its end, on a pod `pace` times as slow as the model."""
         leg = self.choose(tokens, hits, to, **fields)
-        step = pace * step_work(leg.prompt_tokens)
-        self.now += pace * prefill_work(leg.predicted_tokens, leg.prompt_tokens) + 1.5 * step
+        step = pace * model.step_work(leg.prompt_tokens)
+        self.now += pace * model.prefill_work(leg.predicted_tokens, leg.prompt_tokens) + 1.5 * step
         leg.first_token(self.now)
         self.now += step * (output - 1)
         leg.finish(self.now, Usage(leg.prompt_tokens, output, reported))

@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from tests.router.scheduling.harness import Harness, text
+from warmpod_router.scheduling.state.speeds import Pool
 
 
 def test_a_hit_wins_until_the_queue_before_it_is_longer_than_what_it_saves():
@@ -24,8 +25,6 @@ def test_a_long_prefill_avoids_the_pod_where_it_would_stall_many():
     fleet = Harness()
     fleet.decoding("a", 30, tokens=100)
     fleet.decoding("b", 1, tokens=3000)
-    terms = fleet.terms(20_000)
-    assert terms["a"]["stall"] > 10 * terms["b"]["stall"] > 0
     assert fleet.choose(20_000).pod == "b"
 
 
@@ -41,6 +40,19 @@ def test_speeds_are_learned_from_answers(paces, stream):
         assert fleet.target(pod).speeds.prefill == pytest.approx(pace, rel=0.15)
         assert fleet.target(pod).speeds.decode == pytest.approx(pace, rel=0.15)
     assert fleet.choose(1000).pod == min(paces, key=paces.get)
+
+
+@pytest.mark.parametrize("factor", [0.15, 1, 6])
+def test_what_context_costs_is_learned_from_answers(factor):
+    fleet, model, dice = Harness(), Pool(), random.Random(0)
+    model.prefill.per_context_token *= factor
+    model.decode.per_context_token *= factor
+    for _ in range(200):
+        fleet.serve(dice.choice([8000, 30_000, 120_000]), to=dice.choice("ab"), model=model)
+    pool, speeds = fleet.target("a").pool, fleet.target("a").speeds
+    for tokens in (8000, 200_000):
+        assert speeds.prefill * pool.prefill_work(0, tokens) == pytest.approx(model.prefill_work(0, tokens), rel=0.15)
+        assert speeds.decode * pool.step_work(tokens) == pytest.approx(model.step_work(tokens), rel=0.15)
 
 
 def test_noise_does_not_set_equal_pods_apart():
@@ -109,6 +121,14 @@ def test_a_hot_prefix_is_copied_and_a_quiet_one_is_not():
         leg.first_token(fleet.now)
         pods[leg.pod] += 1
     assert max(pods.values()) <= 24
+
+
+def test_a_conversation_whose_turns_overlap_is_no_hot_prefix():
+    fleet, history = Harness("abcd"), text(60_000)
+    for _ in range(10):
+        leg = fleet.choose(history := history + text(500))
+        leg.first_token(fleet.now)
+        assert leg.pod == "a"
 
 
 @pytest.fixture
@@ -247,15 +267,6 @@ def test_a_large_body_that_cannot_be_read_does_not_close_its_pod():
     assert fleet.terms(100)["a"]["wait"] < 2
 
 
-def test_near_ties_do_not_all_fall_to_one_pod():
-    fleet, everywhere = Harness("abcd"), dict.fromkeys("abcd", 2000)
-    for _ in range(20):
-        for pod, pace in zip("abcd", (1, 1.2, 1.2, 1.2), strict=True):
-            fleet.serve(4000, to=pod, pace=pace, output=8)
-    pods = Counter(fleet.serve(2300, everywhere, output=1).pod for _ in range(200))
-    assert 0.3 * 200 < pods["a"] < 0.42 * 200
-
-
 def test_small_requests_do_not_take_a_large_ones_room_for_ever():
     fleet = Harness("a")
     running = fleet.decoding("a", 9, tokens=10_000)
@@ -275,6 +286,8 @@ def test_small_requests_do_not_take_a_large_ones_room_for_ever():
 def test_a_prefix_is_not_copied_when_every_cache_is_nearly_full():
     def winner(cache_tokens):
         fleet, prefix = Harness(), text(6000)
+        for pod in "ab" * 100:
+            fleet.serve(7000, {pod: 6000}, output=300)
         fleet.decoding("b", 13, tokens=7000)
         fleet.decoding("a", 13, tokens=6500)
         fleet.choose(prefix + text(1200), to="a")
@@ -286,7 +299,7 @@ def test_a_prefix_is_not_copied_when_every_cache_is_nearly_full():
     assert (winner(1_000_000), winner(102_000)) == ("b", "a")
 
 
-def test_no_request_is_held_for_over_a_minute():
+def test_no_request_waits_for_a_seat_for_over_a_minute():
     fleet = Harness("a")
     fleet.measure("a", max_adapters=1)
     fleet.decoding("a", 1, adapter="x")
@@ -295,3 +308,35 @@ def test_no_request_is_held_for_over_a_minute():
         fleet.measure("a", running=1, max_adapters=1)
     assert leg.placed
     assert 60 < leg.held_seconds < 61
+
+
+def test_no_request_waits_for_room_for_over_ten_minutes():
+    fleet = Harness("a")
+    fleet.decoding("a", 3, tokens=30_000)
+    fleet.measure("a", running=3, kv_usage=0.9, cache_tokens=100_000)
+    leg = fleet.choose(20_000)
+    while not fleet.wake():
+        fleet.measure("a", running=3, kv_usage=0.9, cache_tokens=100_000)
+    assert 600 <= leg.held_seconds < 601
+
+
+def test_new_conversations_spread_over_an_idle_fleet_whose_speeds_differ_a_little():
+    fleet, paces = Harness("abcd"), dict(zip("abcd", (1, 1.2, 1.2, 1.2), strict=True))
+    for _ in range(20):
+        for pod, pace in paces.items():
+            fleet.serve(40_000, {pod: 36_000}, pace=pace, output=8)
+    pods = Counter(fleet.serve(2300, dict.fromkeys(paces, 2000), output=1).pod for _ in range(200))
+    assert 0.25 * 200 < pods["a"] < 0.5 * 200
+
+
+def test_in_a_fleet_of_conversations_a_new_one_leaves_room_and_a_running_one_passes_it():
+    fleet = Harness("a")
+    for _ in range(50):
+        fleet.serve(100_000, {"a": 98_000})
+    running = fleet.decoding("a", 7, tokens=100_000, hits={"a": 98_000})
+    fleet.measure("a", running=7, kv_usage=0.7, cache_tokens=1_000_000)
+    new, next_turn = fleet.choose(100_000), fleet.choose(100_000, {"a": 98_000})
+    assert (new.held, next_turn.placed) == (True, True)
+    for leg in (*running, next_turn):
+        leg.finish(fleet.now)
+    assert fleet.wake() == [new]

@@ -18,8 +18,15 @@ class Policy(ABC):
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         """The terms of each candidate's cost. The lowest sum wins, and a tie goes to the one chosen longest ago."""
 
-    def hold(self, match: PrefixMatch, best: Candidate, now: float) -> float:
-        """The seconds to keep the leg in the router before asking again. At 0 it goes to `best`."""
+    def hold(self, match: PrefixMatch, best: Candidate, overdue: bool, now: float) -> float:
+        """The seconds to keep the leg in the router before asking again. At 0 it goes to `best`.
+
+        A leg is `overdue` a minute after its patience has run out.
+        """
+        return 0.0
+
+    def patience(self, cheapest: Candidate) -> float:
+        """The seconds for which a held leg lets later ones pass, given where its prefill is shortest."""
         return 0.0
 
     def shortlist(self, match: PrefixMatch, eligible: Collection[str]) -> list[Target]:

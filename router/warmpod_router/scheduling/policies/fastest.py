@@ -1,199 +1,145 @@
 """The default policy: what a request would wait on each pod, plus the delay that it would put on the others.
 
-Every term is in seconds. The weights are ratios between kinds of delay, so they hold at any speed of hardware. They
-were chosen by simulation, for a low time to first token at no cost in end-to-end time: see `benchmarks/routing.py`.
+Every term is in seconds. The weights are ratios, so they hold at any speed of hardware. They were chosen by simulation,
+and `benchmarks/routing.py --ablate` shows what each term is worth.
 """
 
 import math
 from collections.abc import Collection, Sequence
 
-from warmpod_router.scheduling.candidates import Candidate, HeldLoad, PrefixMatch
+from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.policies.base import Policy, Terms
-from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, context_work, prefill_work, step_work
+from warmpod_router.scheduling.state.speeds import ADAPTER_LOAD_WORK, STEP_TOKENS, Pool
 from warmpod_router.scheduling.state.target import Target
 
-_HELD = 0.3  # How much a held request counts on the pod that it waits for. It may yet go elsewhere.
-_LONG_WAIT = 0.03
-_CROWDED_WAIT = 0.75
-_STALL = 1.0
-_DELAY_WHEN_BUSY = 1.5
-_LOST_HIT = 2.0
-_LOST_HIT_WHEN_BUSY = 3.0
-_LOST_HIT_STEPS = 4
-_DECODE = 2.0
-_LEAST_DECODE = 0.05
-_SCARCE_MEMORY = 4.0
-_FOLLOWERS = 500.0
-_MEMORY_WAIT = 0.7
-_ADAPTER_LOAD_WORK = 0.1
+_MEMORY_WAIT = 4.0  # A cache that would be 1% over full costs a wait of this many percent of an answer's time.
+_LOST_HIT = 1.2  # What a second of computing another pod's hit costs later requests, on a lightly loaded fleet.
+_CROWDING = 0.6  # On a pod with the mean number of requests, a second of queue costs the others this many.
+_DECODE = 0.055  # What a second of decoding is worth, against a second before the first token.
+_FULL_CACHE = 20.0  # A prefix that starts on a full cache is evicted and computed again about this many times.
+_LATER_TURNS = 0.35  # What a second of a later turn's decoding is worth, when a conversation could move.
+_HOT_SHARE = 0.5  # A prefix is worth a copy once it makes up this part of a pod's requests.
+_BURST_REQUESTS = 8  # So many requests wait for a prefix's first prefill before it is copied.
+_ROOM_PER_NEW_TOKEN = 6.0  # A request leaves this many times its new tokens free, for conversations between turns.
+_MOST_ROOM = 0.4  # It never has to leave more than this part of the cache.
+_UNHELD_WORK = 0.11  # A prefill of fewer reference seconds delays others too little to be held.
+_PATIENCE = 0.35  # A prefill of n reference seconds lets shorter ones pass for this many times n cubed.
 
-_HOT_REQUESTS = 1.5
-_HOT_SHARE = 0.5
-_HOT_COPY = 0.02  # The part of a hot prefix's prefill that is charged to the one request that copies it.
-_BURST_REQUESTS = (3, 8)
-_BURST_WORK = 0.05
-
-_BALANCE_STEPS = 3
-_UNFAIR_SHARE = (1.25, 1.55)
-
-_UNHELD_WORK = 0.16  # A shorter prefill delays others too little to be worth an idle moment of the pod.
-_LEAD_STEPS = 0.8
-_LONGEST_DELAY = 0.25
+_RECHECK_SECONDS = 0.25  # Bounds the CPU that a held leg takes.
 
 
 class Fastest(Policy):
     moves_held_legs = True
-    terms = ("wait", "prefill", "adapter", "lost_hit", "stall", "decode", "memory", "balance")
+    terms = ("wait", "prefill", "adapter", "lost_hit", "crowding", "decode", "eviction", "later_turns")
 
     def shortlist(self, match: PrefixMatch, eligible: Collection[str]) -> list[Target]:
         return match.promising(eligible)
 
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
-        return list(map(_Pricing(match, candidates, candidates[0].target.pool, now).terms, candidates))
+        targets, tokens, adapter = [each.target for each in candidates], match.tokens, match.request.adapter
+        pool, count = targets[0].pool, len(targets)
+        output, hit_rate = _expected_output(match, pool), 1 - 1 / pool.reuse
+        crowd = sum([target.running for target in targets]) / count + 1
+        hot = _hot_tokens(match, sum([target.in_flight for target in targets]) / count)
+        least_work = min([each.work for each in candidates])
+        recent = [target.recent_work() for target in targets]
+        fair_share = sum(recent) / count or 1.0
+        # Later turns follow this one only as far as no request in flight ties its prompt to a pod.
+        untied = (1 - max([each.shared for each in candidates]) / (tokens or 1)) ** 2
+        eviction = untied * hit_rate**2 * least_work
+        # Small differences of load pass before the next turn, so all pods with half the mean or more count as equal.
+        half_load = sum([target.pinned_tokens for target in targets]) / count / 2
+        lost_hit = _LOST_HIT * math.log(1 + crowd)
+        later_decode = _LATER_TURNS * untied * (pool.reuse - 1) * output * pool.decode_pace * pool.context_work(1)
+        own_context = pool.context_work(tokens)
 
-    def hold(self, match: PrefixMatch, best: Candidate, now: float) -> float:
+        priced: list[Terms] = []
+        for each, target, recent_work in zip(candidates, targets, recent, strict=True):
+            ahead, pace, decode_pace = each.ahead, target.speeds.prefill, target.speeds.decode
+            running = target.running + ahead.requests
+            used = target.memory_share(target.counted_tokens + ahead.cache_tokens)
+            # Many requests share the cost of copying a hot prefix, so the one that copies it pays nothing.
+            cached, work = each.cached, each.work
+            if cached < hot:
+                cached, work = hot, min(work, pool.prefill_work(hot, tokens))
+            step = decode_pace * pool.step_work(target.total_context + ahead.context_tokens)
+            wait = _wait(each, adapter, running, used, _memory_needed(each, tokens, output, hit_rate), now)
+            loaded = adapter is None or adapter in target.adapters or adapter in target.loaded_adapters
+            load = 0.0 if loaded else ADAPTER_LOAD_WORK * pace
+            # The part of the queue that computes this prompt's own prefix is no sign of a crowd.
+            others = 1 - (each.shared - hot) / tokens if each.shared > hot else 1.0
+            priced.append(
+                (
+                    wait,
+                    work * pace + step * (0.5 + (tokens - cached) / STEP_TOKENS),
+                    load,
+                    lost_hit * ((work - least_work) * pace + pool.step_work(0) * decode_pace)
+                    if work > least_work
+                    else 0.0,
+                    # Only the requests that have a hit here cannot go elsewhere while this one is prefilled.
+                    _CROWDING * running / crowd * (wait * others + hit_rate * (work * pace + load)),
+                    _DECODE * output * (step + decode_pace * own_context * (running + 1)),
+                    eviction * pace * (_FULL_CACHE * used + recent_work / fair_share),
+                    later_decode * min(target.pinned_tokens, half_load),
+                )
+            )
+        return priced
+
+    def patience(self, cheapest: Candidate) -> float:
+        """Seconds for a long prompt, which must not starve. Minutes for a whole conversation, which evicts others."""
+        return _PATIENCE * cheapest.work**3 * cheapest.target.speeds.prefill
+
+    def hold(self, match: PrefixMatch, best: Candidate, overdue: bool, now: float) -> float:
         """Nothing is held on a guess: speeds must have been measured, and memory confirmed by the pod's metrics."""
-        target, adapter = best.target, match.request.adapter
-        if target.memory_share(match.tokens) > 1:
+        target, adapter, tokens = best.target, match.request.adapter, match.tokens
+        if target.memory_share(tokens) > 1:
             return 0.0  # The prompt can never fit, and the engine will say so.
-        if adapter is not None and _seats_taken(target, adapter):
-            return _LONGEST_DELAY
-        if best.work < _UNHELD_WORK:
+        if adapter is not None and _seats_taken(target, adapter) and not overdue:
+            return _RECHECK_SECONDS
+        # Unless it is mostly cached, a short prompt keeps to the order, or a stream of them would starve long ones.
+        if best.work < _UNHELD_WORK and (not best.ahead.requests or 2 * best.cached >= tokens):
             return 0.0
         if target.in_flight and target.memory_scale:
-            needed = match.tokens - best.shared + _expected_output(match, target.pool) / 2
-            if target.memory_use + target.memory_share(best.reserved_tokens + needed) > 1:
-                return _LONGEST_DELAY
-        wait = max(target.free_at, target.peers.free_at) - _LEAD_STEPS * target.step_seconds - now
+            needed = _memory_needed(best, tokens, _expected_output(match, target.pool), 1 - 1 / target.pool.reuse)
+            if target.memory_share(target.counted_tokens + best.ahead.cache_tokens) + needed > 1:
+                return _RECHECK_SECONDS
+        # It goes one step early, so that it is there when the engine plans its next.
+        wait = max(target.free_at, target.peers.free_at) - target.step_seconds - now
         # A timer cannot resolve less than a millisecond.
-        return min(wait, _LONGEST_DELAY) if wait >= 1e-3 and target.pool.measured else 0.0
+        return min(wait, _RECHECK_SECONDS) if wait >= 1e-3 and target.pool.measured and not overdue else 0.0
 
 
-class _Pricing:
-    """How loaded one leg's candidates are as a whole, and so what each kind of delay is worth."""
-
-    def __init__(self, match: PrefixMatch, candidates: Sequence[Candidate], pool: Pool, now: float) -> None:
-        self._now = now
-        self._tokens, self._adapter = match.tokens, match.request.adapter
-        self._output = _expected_output(match, pool)
-        self._step = pool.decode_pace * step_work(0)
-        self._first_token = pool.prefill_seconds.value + 2.5 * self._step
-        self._life = pool.decode_seconds.value
-
-        running = own = prefilling = memory = speed = 0.0
-        self._recent: dict[Target, float] = {}
-        for candidate in candidates:
-            target = candidate.target
-            running += target.running
-            own += target.in_flight
-            prefilling += target.prefill_share
-            memory += min(1.0, target.memory_use)
-            speed += 1 / target.speeds.prefill
-            self._recent[target] = target.recent_choices()
-        count = len(candidates)
-        self._crowd = running / count + 1
-        # When every cache is nearly full, a second copy of a prefix pushes other requests to other pods, where they
-        # make more copies. A steep price stops that cycle.
-        self._fleet_memory = _SCARCE_MEMORY * (memory / count) ** 3 / (1 - 0.97 * memory / count)
-        self._fair_share = (sum(self._recent.values()) + 2) / speed
-        # The busier the fleet, the more requests each second of extra work delays.
-        busy = min(1.0, prefilling / count * (running + 1) / (own + 1)) ** 2
-        self._lost_hit = _LOST_HIT * (1 + _LOST_HIT_WHEN_BUSY * busy)
-        self._stall = _STALL * (1 + _DELAY_WHEN_BUSY * busy)
-        # A second of decoding matters less than a second before the first token, by as much as answers are longer.
-        decode = _LEAST_DECODE + _DECODE * self._first_token / (self._life + self._first_token)
-        self._decode = decode * (1 + _DELAY_WHEN_BUSY * busy) * self._output
-
-        self._hot = _hot_tokens(match, own / count)
-        self._least_work = min([candidate.work for candidate in candidates])
-        self._followers = _followers(candidates, self._least_work, pool) * memory / count
-        hits = [candidate.cached for candidate in candidates]
-        self._longest_hit = max(hits)
-        self._one_holder = self._longest_hit > self._hot and hits.count(self._longest_hit) == 1
-
-    def terms(self, candidate: Candidate) -> Terms:
-        target, ahead, tokens = candidate.target, candidate.ahead, self._tokens
-        pace, decode_pace = target.speeds.prefill, target.speeds.decode
-        running = target.running + _HELD * ahead.requests
-        crowding = running / self._crowd
-        step = decode_pace * step_work(target.total_context + _HELD * ahead.context_tokens)
-
-        cached, work = candidate.cached, candidate.work
-        if cached < self._hot:
-            cached = self._hot
-            work -= (1 - _HOT_COPY) * max(0.0, work - prefill_work(cached, tokens))
-        lost_hit = self._lost_hit * max(0.0, work - self._least_work) * pace
-        if cached < self._longest_hit:
-            lost_hit += _LOST_HIT_STEPS * self._step
-
-        needed = target.memory_share(tokens - candidate.shared + self._output / 2)
-        used = target.memory_use + target.memory_share(_HELD * ahead.cache_tokens) if needed else 0.0
-        wait = self._wait(target, ahead, running, used, needed)
-        adapter = self._adapter
-        loaded = adapter is None or adapter in target.adapters or adapter in target.loaded_adapters
-        load = 0.0 if loaded else _ADAPTER_LOAD_WORK * pace
-        return (
-            wait * (1 + _CROWDED_WAIT * crowding + _LONG_WAIT * wait / self._first_token),
-            work * pace + step * (0.5 + (tokens - cached) / STEP_TOKENS),
-            load,
-            lost_hit,
-            self._stall * crowding * (work * pace + load),
-            self._decode * (step + decode_pace * context_work(tokens) * (running + 1)),
-            self._life * needed * (min(used, 2.0) ** 3 + self._fleet_memory) + self._followers * used,
-            self._balance(candidate),
-        )
-
-    def _wait(self, target: Target, ahead: HeldLoad, running: float, used: float, needed: float) -> float:
-        """For the prefills ahead, or for running requests to end and make room, whichever takes longer."""
-        wait = max(target.busy_until - self._now, 0.0) + _HELD * ahead.seconds
-        if target.queue:
-            wait = max(wait, target.overdue(self._now))
-        if used + needed > 1 and running:
-            wait = max(wait, _MEMORY_WAIT * self._life * (used + needed - 1) / max(used, 0.5))
-        if target.max_running and running >= target.max_running:
-            wait = max(wait, self._life * (running + 1 - target.max_running) / target.max_running)
-        if self._adapter is not None and (seats := _seats_taken(target, self._adapter)):
-            wait += self._life * (len(target.adapters) + 1 - seats) / seats
-        return wait
-
-    def _balance(self, candidate: Candidate) -> float:
-        """Costs a few decode steps on a pod that got over its share, so that near ties do not all go to one pod."""
-        share = self._recent[candidate.target] * candidate.target.speeds.prefill / self._fair_share
-        unfair, worst = _UNFAIR_SHARE
-        if share <= unfair or (self._one_holder and candidate.cached == self._longest_hit):
-            return 0.0
-        return _BALANCE_STEPS * self._step * min(1.0, (share - unfair) / (worst - unfair))
+def _wait(candidate: Candidate, adapter: str | None, running: int, used: float, needed: float, now: float) -> float:
+    """For the prefills ahead, or for running requests to end and make room, whichever takes longer."""
+    target = candidate.target
+    wait, answer = max(target.busy_until - now, 0.0) + candidate.ahead.seconds, target.pool.decode_seconds.value
+    if target.queue:
+        wait = max(wait, target.overdue(now))
+    if used + needed > 1 and running:
+        wait = max(wait, _MEMORY_WAIT * answer * (used + needed - 1) / max(used, 0.5))
+    if target.max_running and running >= target.max_running:
+        wait = max(wait, answer * (running + 1 - target.max_running) / target.max_running)
+    if adapter is not None and (seats := _seats_taken(target, adapter)):
+        wait += answer * (len(target.adapters) + 1 - seats) / seats
+    return wait
 
 
-def _followers(candidates: Sequence[Candidate], least_work: float, pool: Pool) -> float:
-    """The price of starting a prefix on a full cache rather than on an empty one, while the fleet first fills.
-
-    Most prefixes get their pod before any answer has shown how long they pin memory. Later requests follow the prefix,
-    and moving it takes a second copy, for which a full fleet has no room.
-    """
-    if pool.decode_seconds.count > len(candidates):
-        return 0.0
-    context = sum(candidate.target.context_tokens for candidate in candidates)
-    if not (context and least_work):
-        return 0.0
-    sharing = max(0.0, 1 - sum(candidate.target.distinct_tokens for candidate in candidates) / context)
-    # A prompt that has a hit somewhere has its pod already.
-    newness = (least_work / max(candidate.work for candidate in candidates)) ** 2
-    return _FOLLOWERS * sharing * newness * least_work * pool.prefill_pace
+def _memory_needed(candidate: Candidate, tokens: int, output: float, hit_rate: float) -> float:
+    """The part of the cache that must be free. New tokens evict the conversations that are between two turns."""
+    per_token = candidate.target.memory_share(1)
+    room = min(_MOST_ROOM, _ROOM_PER_NEW_TOKEN * (tokens - candidate.cached) * per_token)
+    return (tokens - candidate.shared + output / 2) * per_token + hit_rate * room
 
 
 def _hot_tokens(match: PrefixMatch, mean_in_flight: float) -> int:
-    """The longest prefix that makes up much of the load of the pods that run it, and so is worth a copy."""
-    enough = max(_HOT_REQUESTS, _HOT_SHARE * mean_in_flight)
+    """The longest prefix from which many requests in flight branch off. One conversation's turns do not branch."""
+    going_on = 0
     for blocks, node in reversed(match.in_flight):
-        tokens, holders = blocks * match.block_size, node.holders
-        if node.chains < enough * len(holders):
-            continue
+        holders, branches, going_on = node.holders, node.chains - going_on, node.chains
         # A copy of a prefix that is still being computed would be ready no sooner, so a burst stays together.
-        burst = len(holders) == 1 and len(next(iter(holders)).queue) >= node.chains
-        fewest, most = _BURST_REQUESTS
-        if not burst or node.chains >= min(most, fewest + prefill_work(0, tokens) / _BURST_WORK):
-            return tokens
+        burst = len(holders) == 1 and node.chains <= min(len(next(iter(holders)).queue), _BURST_REQUESTS - 1)
+        if branches >= (2 + _HOT_SHARE * mean_in_flight) * len(holders) and not burst:
+            return blocks * match.block_size
     return 0
 
 

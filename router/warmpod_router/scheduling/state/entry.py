@@ -9,7 +9,6 @@ from warmpod_router.scheduling.messages import Rescore, Usage
 from warmpod_router.scheduling.state.account import SeenPrefixes, TokenAccount
 from warmpod_router.scheduling.state.memory import PrefixMemory
 from warmpod_router.scheduling.state.prefix_tree import Node
-from warmpod_router.scheduling.state.speeds import STEP_TOKENS
 from warmpod_router.scheduling.state.target import Booking, Target
 from warmpod_router.scheduling.state.timing import SpeedMeter
 
@@ -78,7 +77,7 @@ class LedgerEntry:
             self._prefilled(now)
             if self._alone:
                 seconds = (self._checked_at + now) / 2 - booking.sent_at
-                self._meter.prefill_took(seconds, booking.work, 1.5 + booking.new_tokens / STEP_TOKENS, now)
+                self._meter.prefill_took(seconds, booking.work, booking.new_tokens, 1.5, now)
         elif self._checks >= _MOST_CHECKS:
             self._check_after = None
         self._checked_at = now
@@ -97,7 +96,6 @@ class LedgerEntry:
         self._count_distinct(-self._unkeyed_tokens)
         if not served and self._unannounced is not None:
             memory.unannounced.remove(self._unannounced, target)
-            target.refund(self._booking)
         else:
             self._prefilled(now)
         if self._needs_estimate and served and not target.removed:
@@ -127,6 +125,7 @@ class LedgerEntry:
             # The means wait for the prefill, since a prompt that the engine refuses may be of any length.
             if self._booking.tokens:
                 self.target.pool.prompt_tokens.add(self._booking.tokens)
+                self.target.pool.new_tokens.add(self._booking.new_tokens)
                 self.target.pool.prefill_seconds.add(self._booking.seconds)
 
     def _count_distinct(self, unkeyed_tokens: int) -> None:

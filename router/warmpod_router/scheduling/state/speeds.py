@@ -1,7 +1,8 @@
 """How fast pods prefill and decode, learned from their answers.
 
-Work is measured in reference seconds: the time that a 32B model takes on two H100s. Only its shape matters, since
-each pod learns its own pace, which is the seconds that it takes per reference second.
+Work is measured in reference seconds: at first, the time that a 32B model takes on two H100s. Each pool learns its own
+shape, which is how much of the work grows with the context. Each pod learns its own pace, which is the seconds that
+it takes per reference second.
 """
 
 import bisect
@@ -9,33 +10,19 @@ import itertools
 import math
 from collections import deque
 
-_PREFILL_TOKEN = 55e-6
-_PREFILL_CONTEXT = 1.7e-9
-_STEP = 12e-3
-_STEP_CONTEXT = 46e-9
-
 STEP_TOKENS = 8192
 """The prompt tokens that an engine computes in one step."""
+ADAPTER_LOAD_WORK = 0.1
 
 _SAMPLES = 32
 _QUANTILE = 0.4  # Below the median, since all that disturbs a sample makes it longer.
 _DOUBTED_WORK = 0.25
 _LEAST_NOISE = math.log(1.1)
 _FORGET_SECONDS = 120.0
-
-
-def prefill_work(cached: float, tokens: float) -> float:
-    """The work of computing a prompt beyond its cached prefix."""
-    return (tokens - cached) * (_PREFILL_TOKEN + _PREFILL_CONTEXT * (tokens + cached) / 2)
-
-
-def context_work(tokens: float) -> float:
-    """What `tokens` of context add to each decode step."""
-    return _STEP_CONTEXT * tokens
-
-
-def step_work(context_tokens: float) -> float:
-    return _STEP + _STEP_CONTEXT * context_tokens
+_SHAPE_MEMORY = 0.99
+_SHAPE_DOUBT = 0.3
+_CONTEXT_RANGE = 30.0
+_MOST_REUSE = 50.0
 
 
 class Mean:
@@ -53,12 +40,28 @@ class Mean:
 
 
 class PoolPace:
-    """The pace of a whole pool at one kind of work. Both means are of logarithms."""
+    """The shape and the pace of a whole pool at one kind of work. The pace's means are of logarithms."""
 
-    def __init__(self) -> None:
+    def __init__(self, fixed: float, per_context_token: float) -> None:
+        self.fixed, self.per_context_token = fixed, per_context_token
+        """The work of one prefilled token or of one decode step, and what each token of context adds to it."""
         self.mean = Mean(0.0)
         self.scatter = Mean(0.0)
         """How far a sample tends to lie from its own pod's pace."""
+        self._first_ratio = per_context_token / fixed
+        self._context_share = Mean(0.0)
+        self._evidence = 0.0
+
+    def reshape(self, error: float, context_share: float) -> None:
+        """A step of least squares: if samples with much context take longer than thought, context costs more."""
+        self._context_share.add(context_share)
+        usual = self._context_share.value
+        self._evidence = _SHAPE_MEMORY * self._evidence + (context_share - usual) ** 2
+        change = math.exp(max(-1.0, min(1.0, error)) * (context_share - usual) / (self._evidence + _SHAPE_DOUBT))
+        if 1 / _CONTEXT_RANGE < change * self.per_context_token / self.fixed / self._first_ratio < _CONTEXT_RANGE:
+            # The usual sample keeps its work, so that the pods' paces stay true.
+            self.fixed /= change**usual
+            self.per_context_token *= change ** (1 - usual)
 
 
 class Pace:
@@ -69,12 +72,14 @@ class Pace:
         self._samples: deque[tuple[float, float]] = deque(maxlen=_SAMPLES)
         self._own = self._work = self._observed_at = 0.0
 
-    def observe(self, seconds: float, work: float, now: float) -> None:
+    def observe(self, seconds: float, work: float, units: float, now: float) -> None:
+        """`units` is the number of tokens or steps that the work is for."""
         if seconds <= 0 or work <= 0:
             return
         sample = math.log(seconds / work)
         if self._samples:
             self._pool.scatter.add(min(1.0, abs(sample - self._own)))
+            self._pool.reshape(sample - self._own, max(0.0, 1 - units * self._pool.fixed / work))
         self._samples.append((sample, work))
         self._work, self._observed_at = self._work + work, now
         ordered = sorted(self._samples)
@@ -99,13 +104,30 @@ class Pool:
 
     def __init__(self) -> None:
         self.prompt_tokens = Mean(1000)
+        self.new_tokens = Mean(1000)
         self.output_tokens = Mean(200)
         self.prefill_seconds = Mean(0.1)
         self.decode_seconds = Mean(3.0)
-        self.prefill = PoolPace()
-        self.decode = PoolPace()
+        self.prefill = PoolPace(55e-6, 1.7e-9)
+        self.decode = PoolPace(12e-3, 46e-9)
         self.placed = 0
         self.targets = 0
+
+    def prefill_work(self, cached: float, tokens: float) -> float:
+        """The work of computing a prompt beyond its cached prefix."""
+        return (tokens - cached) * (self.prefill.fixed + self.prefill.per_context_token * (tokens + cached) / 2)
+
+    def context_work(self, tokens: float) -> float:
+        """What `tokens` of context add to each decode step."""
+        return self.decode.per_context_token * tokens
+
+    def step_work(self, context_tokens: float) -> float:
+        return self.decode.fixed + self.decode.per_context_token * context_tokens
+
+    @property
+    def reuse(self) -> float:
+        """How many prompts a computed token serves, and so about how many turns a conversation has left."""
+        return self.prompt_tokens.value / max(self.new_tokens.value, self.prompt_tokens.value / _MOST_REUSE)
 
     @property
     def measured(self) -> bool:

@@ -6,17 +6,15 @@ from dataclasses import dataclass
 
 from warmpod_indexer.pods import EngineLoad
 from warmpod_router.scheduling.messages import SharedLoad
-from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, Speeds, prefill_work, step_work
+from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, Speeds
 from warmpod_router.scheduling.state.unconfirmed import UnconfirmedPrefixes
 
 _STALE_METRICS_SECONDS = 10.0
 _REFRESH_SECONDS = 0.25
-_PREFILL_SHARE_SECONDS = 20.0
-_RECENT_CHOICES_EACH = 32
+_RECENT_REQUESTS_EACH = 24
 _ASSUMED_ADAPTER_SEATS = 64
 _MOST_UNSERVED = 256
 _GENERATED_SHARE = 0.6  # The part of a typical answer that a running request has produced, on average.
-_STEP_PREFILL_WORK = prefill_work(0, STEP_TOKENS)
 
 
 @dataclass(slots=True)
@@ -74,8 +72,6 @@ class Target:
         self.queued_tokens = 0
         self.free_at = 0.0
         """When the queue should be prefilled."""
-        self.prefill_share = 0.0
-        """The part of its recent time that went to prefills."""
         self.context_tokens = 0
         self.distinct_tokens = 0
         """With each shared prefix counted once."""
@@ -100,7 +96,7 @@ class Target:
         self._peak = 0
         self._stuck_at: int | None = None
         self._refreshed_at = -math.inf
-        self._choices, self._placed = 0.0, 0
+        self._recent_work, self._placed = 0.0, 0
 
     @property
     def running(self) -> int:
@@ -113,7 +109,12 @@ class Target:
 
     @property
     def step_seconds(self) -> float:
-        return self.speeds.decode * step_work(self.total_context)
+        return self.speeds.decode * self.pool.step_work(self.total_context)
+
+    @property
+    def _chunk_seconds(self) -> float:
+        """How long one full step of prefill takes."""
+        return self.speeds.prefill * self.pool.prefill_work(0, STEP_TOKENS)
 
     @property
     def busy_until(self) -> float:
@@ -121,27 +122,27 @@ class Target:
         return max(self.free_at, self.peers.free_at, self.outside.free_at)
 
     @property
+    def pinned_tokens(self) -> float:
+        return self.distinct_tokens + self.peers.distinct_tokens + self.outside.distinct_tokens
+
+    @property
     def counted_tokens(self) -> float:
         """The cache that the requests here should take."""
         growth = self.pool.output_tokens.value * _GENERATED_SHARE + (self.block_size or 0)
-        return self.distinct_tokens + self.peers.distinct_tokens + self.outside.distinct_tokens + self.running * growth
-
-    @property
-    def memory_use(self) -> float:
-        return self.memory_share(self.counted_tokens) if self.cache_tokens else 0.0
+        return self.pinned_tokens + self.running * growth
 
     def memory_share(self, tokens: float) -> float:
         """The part of the cache that `tokens` take. 0 if its size is not known."""
         return tokens * (self.memory_scale or 1.0) / self.cache_tokens if self.cache_tokens else 0.0
 
-    def recent_choices(self) -> float:
-        """About how many of the last 32 requests per target were sent here."""
-        later_choices = self.pool.placed - self._placed
-        return self._choices * math.exp(-later_choices / (_RECENT_CHOICES_EACH * self.pool.targets))
+    def recent_work(self) -> float:
+        """What it would take to compute again the prompts of about its last 24 requests, if pods get equal shares."""
+        later_requests = self.pool.placed - self._placed
+        return self._recent_work * math.exp(-later_requests / (_RECENT_REQUESTS_EACH * self.pool.targets))
 
     def overdue(self, now: float) -> float:
         """How long the oldest queued request has waited beyond all that explains its wait."""
-        return max(0.0, now - self.queue[0].due - _STEP_PREFILL_WORK * self.speeds.prefill) if self.queue else 0.0
+        return max(0.0, now - self.queue[0].due - self._chunk_seconds) if self.queue else 0.0
 
     def settle(self, now: float) -> None:
         """Brings up to date what changes with time alone."""
@@ -151,7 +152,6 @@ class Target:
         while self._unserved and self._unserved[0] <= now:
             self._unserved.popleft()
         if now >= self._refreshed_at + _REFRESH_SECONDS:
-            self.prefill_share *= math.exp((self._refreshed_at - now) / _PREFILL_SHARE_SECONDS)
             self._refreshed_at = now
             self.speeds.refresh(now)
             if self.engine and now - self.engine.measured_at > _STALE_METRICS_SECONDS:
@@ -165,16 +165,15 @@ class Target:
         )
 
     def book(self, booking: Booking, now: float) -> None:
-        self._choices = self.recent_choices() + 1
-        self.pool.placed += 1
-        self._placed = self.pool.placed
+        if self.memory_share(booking.tokens) <= 1:  # The engine refuses a longer prompt.
+            self._recent_work = self.recent_work() + self.pool.prefill_work(0, booking.tokens)
+            self._placed = self.pool.placed = self.pool.placed + 1
         self.in_flight += 1
         self.context_tokens += booking.tokens
         self._peak = max(self._peak, self.in_flight + self.peers.in_flight)
         step = self.step_seconds
         booking.seconds = booking.work * self.speeds.prefill + step * booking.new_tokens / STEP_TOKENS
         self.free_at = booking.due = max(self.busy_until, now + step) + booking.seconds
-        self.prefill_share += booking.seconds / _PREFILL_SHARE_SECONDS
         self.queue.append(booking)
         self.queued_tokens += booking.new_tokens
         self._queued_seconds += booking.seconds
@@ -195,11 +194,7 @@ class Target:
         self.free_at = min(self.free_at, max(now, self.peers.free_at) + rest)
         if observed:
             # The step that ended this prefill may also have done part of the rest.
-            self.free_at = max(self.free_at, now + rest - _STEP_PREFILL_WORK * self.speeds.prefill)
-
-    def refund(self, booking: Booking) -> None:
-        """The booking's prefill never ran."""
-        self.prefill_share = max(0.0, self.prefill_share - booking.seconds / _PREFILL_SHARE_SECONDS)
+            self.free_at = max(self.free_at, now + rest - self._chunk_seconds)
 
     def close(self, booking: Booking, now: float) -> None:
         self.dequeue(booking, now)

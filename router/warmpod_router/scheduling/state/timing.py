@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from warmpod_router.scheduling.state.speeds import STEP_TOKENS, step_work
+from warmpod_router.scheduling.state.speeds import STEP_TOKENS
 from warmpod_router.scheduling.state.target import Booking, Target
 
 _LONGEST_SPAN_WORK = 2.0
@@ -29,7 +29,7 @@ class SpeedMeter:
         self._totals = Reading(0.0, 0.0, 0.0, 0.0)
         self._span_start: float | None = None
         """None if something that was not seen may have taken part of the span."""
-        self._span_work = self._span_steps = 0.0
+        self._span_work = self._span_tokens = self._span_steps = 0.0
 
     def read(self, now: float, prefilled: float = 0.0) -> Reading:
         """To be called before every change to the target's load."""
@@ -45,7 +45,7 @@ class SpeedMeter:
         if not booking.stream or self._disturbed(now):
             self._span_start = None
         elif not self._target.queue:
-            self._span_start, self._span_work, self._span_steps = now, 0.0, 1.5
+            self._span_start, self._span_work, self._span_tokens, self._span_steps = now, 0.0, 0, 1.5
 
     def abandoned(self) -> None:
         self._span_start = None
@@ -53,19 +53,19 @@ class SpeedMeter:
     def first_token(self, booking: Booking, now: float) -> Reading:
         """`booking` has left the queue."""
         self._span_work += booking.work
-        self._span_steps += booking.new_tokens / STEP_TOKENS
+        self._span_tokens += booking.new_tokens
         if self._span_start is not None and (not self._target.queue or self._span_work > _LONGEST_SPAN_WORK):
             if not self._disturbed(now):
-                self.prefill_took(now - self._span_start, self._span_work, self._span_steps, now)
-            self._span_start, self._span_work, self._span_steps = now, 0.0, 0.0
+                self.prefill_took(now - self._span_start, self._span_work, self._span_tokens, self._span_steps, now)
+            self._span_start, self._span_work, self._span_tokens, self._span_steps = now, 0.0, 0, 0.0
         return self.read(now, booking.work)
 
-    def prefill_took(self, seconds: float, work: float, steps: float, now: float) -> None:
-        speeds, overhead = self._target.speeds, steps * self._target.step_seconds
+    def prefill_took(self, seconds: float, work: float, tokens: float, more_steps: float, now: float) -> None:
+        speeds, overhead = self._target.speeds, (tokens / STEP_TOKENS + more_steps) * self._target.step_seconds
         # A short prefill is lost in the steps around it, unless it took far longer than they can have.
         if work * speeds.prefill > overhead or seconds > 8 * overhead:
             # If the steps seem to explain most of the time, they are faster than was thought too.
-            speeds.prefill_pace.observe(max(seconds - overhead, seconds / 2), work, now)
+            speeds.prefill_pace.observe(max(seconds - overhead, seconds / 2), work, tokens, now)
             speeds.refresh(now)
 
     def decoded(self, start: Reading, steps: int, now: float) -> None:
@@ -73,7 +73,7 @@ class SpeedMeter:
             work, interrupted = self._decode_work(start, steps, now)
             speeds, seconds = self._target.speeds, now - start.at
             if interrupted < 0.7 * seconds:
-                speeds.decode_pace.observe(seconds - interrupted, work, now)
+                speeds.decode_pace.observe(seconds - interrupted, work, steps, now)
                 speeds.refresh(now)
 
     def answered_whole(self, booking: Booking, start: Reading, steps: int, now: float) -> None:
@@ -84,9 +84,9 @@ class SpeedMeter:
         prefill, decode = max(booking.due - booking.sent_at, interrupted + booking.seconds), work * speeds.decode
         ratio = (now - booking.sent_at) / (prefill + decode)
         if decode > prefill:
-            speeds.decode_pace.observe(work * speeds.decode * ratio, work, now)
+            speeds.decode_pace.observe(work * speeds.decode * ratio, work, steps, now)
         else:
-            speeds.prefill_pace.observe(booking.work * speeds.prefill * ratio, booking.work, now)
+            speeds.prefill_pace.observe(booking.work * speeds.prefill * ratio, booking.work, booking.new_tokens, now)
         speeds.refresh(now)
 
     def _decode_work(self, start: Reading, steps: int, now: float) -> tuple[float, float]:
@@ -96,7 +96,7 @@ class SpeedMeter:
         context = total / (now - start.at) if now > start.at else self._target.total_context
         # Other routers' prefills are not seen. They are taken to be in proportion to their share of the context.
         prefills = (end.prefill_work - start.prefill_work) * (total / own if own > 0 else 1)
-        return steps * step_work(context), prefills * self._target.speeds.prefill
+        return steps * self._target.pool.step_work(context), prefills * self._target.speeds.prefill
 
     def _disturbed(self, now: float) -> bool:
         target, engine = self._target, self._target.engine
