@@ -230,3 +230,18 @@ async def test_unfinished_bodies_cannot_keep_the_budget_full(monkeypatch):
         assert (await it.post(embedding(100_000), EMBEDDINGS)).status == 200
         for client in clients:
             client.close()
+
+
+async def test_the_picker_takes_in_little_of_a_body_that_it_is_not_reading():
+    async def send_parts(exchange, count):
+        for _ in range(count):
+            await exchange.tell(request_body=pb.HttpBody(body=b" " * 2**16))
+
+    async with gateway(1) as it:
+        it.server.pipeline.admission.wait_for_cpu = asyncio.Event().wait
+        exchange = it.exchange()
+        await exchange.tell(request_headers=headers({":path": EMBEDDINGS}))
+        await exchange.tell(request_body=pb.HttpBody(body=embedding(1), end_of_stream=True))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(send_parts(exchange, 16), 1.0)
+        exchange.call.cancel()

@@ -40,11 +40,14 @@ def channel_options() -> list[tuple[str, int]]:
     return list(options.items())
 
 
-def new_server(max_message_bytes: int, interceptors: Sequence[grpc.aio.ServerInterceptor] = ()) -> grpc.aio.Server:
+def new_server(
+    max_message_bytes: int, interceptors: Sequence[grpc.aio.ServerInterceptor] = (), *, grows_windows: bool = True
+) -> grpc.aio.Server:
     options = {
         # By default a second server would silently share a taken port, and get half of its calls.
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": min(max_message_bytes, 2**31 - 1),
+        "grpc.http2.bdp_probe": int(grows_windows),
         "grpc.keepalive_permit_without_calls": 1,
         "grpc.http2.min_ping_interval_without_data_ms": 5000,
     }

@@ -28,8 +28,10 @@ class EndpointPicker(ExternalProcessorServicer):
         self._endpoints = endpoints
 
     def server(self, ready: Callable[[], bool], guards: Sequence[grpc.aio.ServerInterceptor]) -> grpc.aio.Server:
-        # A gateway may send a whole body as one message.
-        server = new_server(self._pipeline.settings.max_body_bytes + _MESSAGE_OVERHEAD_BYTES, guards)
+        # A gateway may send a whole body as one message. A grown window would buffer bodies outside the memory budget.
+        server = new_server(
+            self._pipeline.settings.max_body_bytes + _MESSAGE_OVERHEAD_BYTES, guards, grows_windows=False
+        )
         add_ExternalProcessorServicer_to_server(self, server)
         Health([_SERVICE], ready).add_to(server)
         return server
