@@ -107,6 +107,7 @@ class Container:
                 data = self._secret(secret["name"])
                 files |= {item["path"]: data[item["key"]] for item in secret.get("items", [])} or data
         for name, text in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             (folder / name).write_text(text)
 
     def _grant(self, folder, pod):
