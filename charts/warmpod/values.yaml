@@ -46,6 +46,8 @@ router:
   config: {}
   # Seconds that requests in progress get to finish when a router or a vLLM pod stops.
   drainSeconds: 120
+  # Each router writes its traffic's shape to /capture/traffic.jsonl, for `warmpod simulate`. It takes up to 1Gi of disk.
+  capture: false
   # A router runs on one core. At the default limits, requests take it to 1Gi at most. An embedded index is extra.
   resources:
     requests: {cpu: 500m, memory: 1Gi}
@@ -79,6 +81,10 @@ router:
   extraEnv: []
   extraVolumes: []
   extraVolumeMounts: []
+
+# Names that several models serve by weight. Routers take a change without a restart.
+aliases: {}
+#  chat: {qwen-v1: 90, qwen-v2: 10}
 
 # The teams that share the fleet, by name. Behind a gateway, set `tenant-header` in router.config and leave out `keys`.
 tenants: {}
@@ -138,6 +144,10 @@ secrets:
   redisPassword: {name: "", key: password}
   # Any long random text. Tenants with isolateCache need it.
   saltSecret: {name: "", key: secret}
+  # The tokens that a gateway must show to the picker's port, one a line.
+  pickerToken: {name: "", key: token}
+  # The authorities of the certificate that it must show there. Needs `tls`.
+  pickerClientCa: {name: "", key: ca.crt}
   # With tls.crt, tls.key and ca.crt. Turns on TLS for every listener of routers and indexers.
   tls: {name: ""}
 

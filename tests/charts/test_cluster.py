@@ -170,8 +170,8 @@ class TestTwoOfEachWithEverySafeguard:
                 assert name in exported, query
                 assert all(grouped_by <= labels.keys() for labels in exported[name]), query
                 for label, values in re.findall(r'(\w+)=~?"(.*?)"', matchers):
-                    # Prometheus adds the first two, and a status is exported from its first use.
-                    if label not in ("namespace", "job", "status"):
+                    # Prometheus adds the first two, and a status or code is exported from its first use.
+                    if label not in ("namespace", "job", "status", "code"):
                         assert set(values.split("|")) <= {labels[label] for labels in exported[name]}, query
 
     def test_a_deleted_pod_is_purged_and_its_successor_joins(self, fleet):

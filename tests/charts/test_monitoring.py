@@ -28,6 +28,16 @@ HEALTHY = {
     'warmpod_checkpoints_total{result="failed"}': "3x60",
     "warmpod_index_blocks": "50x60",
     "warmpod_index_max_blocks": "100x60",
+    'warmpod_router_prompt_tokens_total{outcome="cached"}': FAST,
+    'warmpod_router_prompt_tokens_total{outcome="evicted"}': FAST,
+    'warmpod_router_first_byte_seconds_bucket{le="5.0"}': "0+55x60",
+    'warmpod_router_first_byte_seconds_bucket{le="25.0"}': FAST,
+    'warmpod_router_first_byte_seconds_bucket{le="+Inf"}': FAST,
+    "warmpod_router_held": "50x60",
+    'warmpod_router_tenant_requests_total{tenant="t"}': FAST,
+    'warmpod_router_tenant_refusals_total{tenant="t",code="tenant_max_in_flight"}': SLOW,
+    'warmpod_router_tenant_refusals_total{tenant="t",code="model_not_found"}': "0+20x60",
+    'warmpod_reload_failed{source="--config"}': "0x42 1x18",
 }
 FAULTS = {
     "WarmpodDown": {"up": FLAT},
@@ -44,6 +54,11 @@ FAULTS = {
     "WarmpodTokenizerMismatch": {'warmpod_tokenizer_mismatch{model="m"}': "1x60"},
     "WarmpodIndexNearlyFull": {"warmpod_index_blocks": "95x60"},
     "WarmpodCheckpointsFailing": {'warmpod_checkpoints_total{result="failed"}': SLOW},
+    "WarmpodHitRateFalling": {'warmpod_router_prompt_tokens_total{outcome="cached"}': "0+60x20 1200x40"},
+    "WarmpodFirstTokensSlow": {'warmpod_router_first_byte_seconds_bucket{le="5.0"}': "0+30x60"},
+    "WarmpodQueueGrowing": {"warmpod_router_held": SLOW},
+    "WarmpodTenantAtItsLimit": {'warmpod_router_tenant_refusals_total{tenant="t",code="tenant_max_in_flight"}': FAST},
+    "WarmpodReloadFailed": {'warmpod_reload_failed{source="--config"}': "1x60"},
 }
 
 

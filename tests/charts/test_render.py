@@ -149,6 +149,26 @@ def test_a_components_options_beat_the_shared_ones_and_restart_only_it(settings_
     assert [old == new for old, new in zip(checksums(before), checksums(after), strict=True)] == [False, True]
 
 
+def test_aliases_and_tenants_change_without_new_pods(settings_of):
+    before = render("tenants.a.weight=1")
+    after = render("tenants.a.weight=2,tenants.b.weight=1", "aliases.chat.org/v1=90,aliases.chat.llama:8=0")
+    assert before["Deployment", "warmpod-router"] == after["Deployment", "warmpod-router"]
+    (alias,) = settings_of(after)["router"].alias
+    assert (alias.name, dict(alias.weights)) == ("chat", {"org/v1": 90, "llama:8": 0})
+    assert "needs a weight above 0" in refusal("aliases.chat.v1=0")
+
+
+def test_the_capture_and_the_pickers_secrets_are_mounted_where_the_router_looks(settings_of):
+    guards = "secrets.pickerToken.name=token,secrets.pickerClientCa.name=ca"
+    objects = render("router.capture=true", guards, examples=("gateway",))
+    settings, spec = settings_of(objects)["router"], objects["Deployment", "warmpod-router"]["spec"]["template"]["spec"]
+    (secrets,) = (volume["projected"]["sources"] for volume in spec["volumes"] if volume["name"] == "secrets")
+    files = {f"/secrets/{item['path']}" for source in secrets for item in source["secret"].get("items", ())}
+    assert {str(settings.ext_proc_token_file), str(settings.ext_proc_client_ca_file)} == files
+    assert {"name": "capture", "mountPath": str(settings.capture.parent)} in spec["containers"][0]["volumeMounts"]
+    assert "needs secrets.tls" in refusal(guards, "picker.enabled=true")
+
+
 def test_labels_set_as_numbers_or_booleans_stay_text(settings_of):
     labels = [r"pods.selector.matchLabels.llm-d\.ai/serving=true", "pods.selector.matchLabels.build=20260101"]
     objects = render(*labels, "image.tag=20260101", examples=("demo",))

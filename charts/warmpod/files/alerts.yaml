@@ -122,3 +122,56 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Checkpoints do not reach Redis, so a new indexer would start without them.
+
+      - alert: WarmpodHitRateFalling
+        expr: >-
+          sum by (namespace, job) (rate(warmpod_router_prompt_tokens_total{job=~".*warmpod.*", outcome="cached"}[6h]))
+          / sum by (namespace, job) (rate(warmpod_router_prompt_tokens_total{job=~".*warmpod.*"}[6h]))
+          - sum by (namespace, job) (rate(warmpod_router_prompt_tokens_total{job=~".*warmpod.*", outcome="cached"}[10m]))
+          / sum by (namespace, job) (rate(warmpod_router_prompt_tokens_total{job=~".*warmpod.*"}[10m])) > 0.15
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The hit rate is {{ $value | humanizePercentage }} of prompt tokens below that of the last 6 hours."
+          description: >-
+            See on the status page where prompt tokens went. If they were evicted, add cache or pods.
+            If they were never seen, look for a client that changed the start of its prompts.
+
+      - alert: WarmpodFirstTokensSlow
+        expr: >-
+          histogram_quantile(0.9,
+          sum by (namespace, job, le) (rate(warmpod_router_first_byte_seconds_bucket{job=~".*warmpod.*"}[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of streams wait over {{ $value | humanizeDuration }} for their first token."
+          description: Open one of the status page's slowest requests. If it was held, add pods; if it missed, see where.
+
+      - alert: WarmpodQueueGrowing
+        expr: >-
+          sum by (namespace, job) (avg_over_time(warmpod_router_held{job=~".*warmpod.*"}[5m]))
+          > 10 + sum by (namespace, job) (avg_over_time(warmpod_router_held{job=~".*warmpod.*"}[5m] offset 15m))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanize }} requests wait in the routers, and their number keeps growing."
+          description: The pods cannot keep up. Add some, or limit the tenant whose traffic has grown.
+
+      - alert: WarmpodTenantAtItsLimit
+        expr: >-
+          sum by (namespace, job, tenant)
+          (rate(warmpod_router_tenant_refusals_total{job=~".*warmpod.*", code=~"tenant_.*"}[5m]))
+          / sum by (namespace, job, tenant) (rate(warmpod_router_tenant_requests_total{job=~".*warmpod.*"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the requests of {{ $labels.tenant }} are over its limits."
+          description: Raise its max-in-flight or tokens-per-minute, or ask its owners to send less.
+
+      - alert: WarmpodReloadFailed
+        expr: max by (namespace, job, source) (warmpod_reload_failed{job=~".*warmpod.*"}) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "A change to {{ $labels.source }} is not in effect, and a restart may fail on it."
+          description: Mend the file. The server's log and the status page name the cause.

@@ -27,6 +27,23 @@ ext-proc: "{{ $any }}:9002"
 {{- if $secrets.apiKeys.name }}
 api-key-file: /secrets/apiKeys
 {{- end }}
+{{- if and $values.picker.enabled $secrets.pickerToken.name }}
+ext-proc-token-file: /secrets/pickerToken
+{{- end }}
+{{- if and $values.picker.enabled $secrets.pickerClientCa.name }}
+ext-proc-client-ca-file: /secrets/pickerClientCa
+{{- end }}
+{{- if $values.router.capture }}
+capture: /capture/traffic.jsonl
+{{- end }}
+{{- with $values.aliases }}
+alias:
+  {{- range $name, $models := . }}
+  {{- $weights := list }}
+  {{- range $model, $weight := $models }}{{ $weights = append $weights (printf "%s:%s" $model (toJson $weight)) }}{{ end }}
+  - {{ printf "%s=%s" $name (join "," $weights) | quote }}
+  {{- end }}
+{{- end }}
 {{- if $values.tenants }}
 tenants-file: /etc/warmpod/tenants.yaml
 {{- end }}

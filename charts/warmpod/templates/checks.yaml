@@ -45,6 +45,15 @@
 {{- fail "serviceAccount.create=false needs serviceAccount.name" -}}
 {{- end -}}
 
+{{- range $name, $models := .aliases -}}
+{{- $total := 0.0 -}}
+{{- range $models }}{{ $total = addf $total . }}{{ end -}}
+{{- if not $total }}{{ fail (printf "aliases.%s needs a weight above 0" $name) }}{{ end -}}
+{{- end -}}
+
+{{- if and .picker.enabled .secrets.pickerClientCa.name (not .secrets.tls.name) -}}
+{{- fail "secrets.pickerClientCa needs secrets.tls" -}}
+{{- end -}}
 {{- if .picker.inferencePool.enabled -}}
 {{- if not .picker.enabled -}}
 {{- fail "picker.inferencePool.enabled needs picker.enabled" -}}

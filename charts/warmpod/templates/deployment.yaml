@@ -6,7 +6,7 @@
 {{- $central := and (not $isRouter) (eq $.Values.events.mode "central") }}
 {{- $probe := dict "port" ($isRouter | ternary "admin" "http") "scheme" (include "warmpod.scheme" $ | upper) }}
 {{- $secrets := list $ "adminToken" "engineApiKey" "curveKey" "redisPassword" "tls" }}
-{{- $routerSecrets := concat $secrets (list "apiKeys" "saltSecret") }}
+{{- $routerSecrets := concat $secrets (list "apiKeys" "saltSecret" "pickerToken" "pickerClientCa") }}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -29,7 +29,9 @@ spec:
       {{- include "warmpod.selectorLabels" $this | nindent 6 }}
   template:
     metadata:
-      {{- $checksum := dict "checksum/config" (include "warmpod.config" $this | sha256sum) }}
+      {{- /* A server reloads these keys, so they must not replace its pod. */}}
+      {{- $fixed := omit (include "warmpod.config" $this | fromYaml) "alias" "pod" }}
+      {{- $checksum := dict "checksum/config" (toYaml $fixed | sha256sum) }}
       {{- include "warmpod.podMetadata" (list $ $component dict $checksum) | nindent 6 }}
     spec:
       {{- include "warmpod.podBasics" (list $ $own) | nindent 6 }}
@@ -99,6 +101,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/warmpod, readOnly: true}
             - {name: secrets, mountPath: /secrets, readOnly: true}
+            {{- if $own.capture }}
+            - {name: capture, mountPath: /capture}
+            {{- end }}
             {{- if and $isRouter $.Values.tenants }}
             - {name: tenant-keys, mountPath: /tenant-keys, readOnly: true}
             {{- end }}
@@ -117,6 +122,10 @@ spec:
         {{- include "warmpod.secretsVolume" ($isRouter | ternary $routerSecrets $secrets) | nindent 8 }}
         {{- if and $isRouter $.Values.tenants }}
         {{- include "warmpod.tenantKeysVolume" $ | nindent 8 }}
+        {{- end }}
+        {{- if $own.capture }}
+        - name: capture
+          emptyDir: {}
         {{- end }}
         - name: cache
           {{- include "warmpod.volumeOrEmptyDir" $.Values.tokenizers.cacheVolume | nindent 10 }}
