@@ -9,8 +9,10 @@ import asyncio
 import random
 import statistics
 import sys
+import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from pydoc_data.topics import topics
 
 import aiohttp
@@ -66,7 +68,10 @@ def start(stack, name, tokenizer, events):
     flags = ["--listen", listen, "--admin", admin]
     flags += [f"--pod=http://127.0.0.1:{port}" + events * f",events=tcp://127.0.0.1:{port + 1}" for port in ports]
     flags += ["--token-cache-bytes", 0] if name == NO_CACHE else ["--ext-proc", picker] if name in PICKERS else []
-    router = stack.enter_context(warmpod("router", *flags)).wait_for(f"http://{admin}/readyz")
+    if name == CAPTURING:
+        flags += ["--capture", stack.enter_context(tempfile.TemporaryDirectory()) + "/trace.jsonl"]
+    command = partial(Process, sys.executable, "-c", WITHOUT_HISTORY) if name == NO_HISTORY else warmpod
+    router = stack.enter_context(command("router", *flags)).wait_for(f"http://{admin}/readyz")
     if name not in PICKERS:
         return Router(name, f"http://{listen}", {name: router.pid})
     gateway, url = stack.enter_context(envoy(picker, response_bodies=name == PICKERS[0]))
@@ -226,6 +231,16 @@ class Streams(Workload):
 
 NO_CACHE = "warmpod, no token cache"
 AS_MESSAGES = "warmpod, Messages"
+CAPTURING, NO_HISTORY = "warmpod, capturing", "warmpod, no request history"
+# The history has no switch, so this program takes it out.
+WITHOUT_HISTORY = """
+from unittest.mock import patch
+from warmpod.cli import main
+names = "scheduling.scheduler.cheapest_few", "scheduling.scheduler.longest_prefix", "status.board.PastRequests.add"
+for name in names:
+    patch(f"warmpod_router.{name}", lambda *_: None).start()
+main()
+"""
 PICKERS = ("picker, answers pass it", "picker, answers bypass it")
 # The first router of each case is compared with all the others.
 CASES = {
@@ -234,6 +249,8 @@ CASES = {
     "chat-turn": (ShortNextTurns, ("warmpod", "vllm-router", "smg")),
     "turn": (NextTurns, ("warmpod", NO_CACHE, "smg")),
     "messages-turn": (AgentTurns, (AS_MESSAGES, "warmpod")),
+    "capture": (NewChats, (CAPTURING, "warmpod", NO_HISTORY)),
+    "capture-turn": (NextTurns, (CAPTURING, "warmpod", NO_HISTORY)),
     "stream": (Streams, ("warmpod", "vllm-router", "smg")),
     "picker-chat": (NewChats, ("warmpod", *PICKERS)),
     "picker-stream": (Streams, ("warmpod", *PICKERS)),

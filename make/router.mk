@@ -1,5 +1,8 @@
-.PHONY: bench-router
+.PHONY: bench-router bench-reloads
 bench-router: dev peers envoy
 	$(BIN)/python -m benchmarks.router $(ARGS)
 
-BENCHES += bench-router
+bench-reloads: dev
+	$(BIN)/python -m benchmarks.reloads
+
+BENCHES += bench-router bench-reloads

@@ -153,7 +153,9 @@ class Router:
         )
         keepers = [self._board.record]
         if captured:
-            keepers.append(Capture(captured, self.models, scheduler.ledger, self._registry).add)
+            capture = Capture(captured, self.models, scheduler.ledger, self._registry)
+            keepers.append(capture.add)
+            self._stack.callback(capture.flush)
         self.pipeline: Pipeline = Pipeline(
             settings=settings,
             authenticator=self._authenticator,

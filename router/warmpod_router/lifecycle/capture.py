@@ -1,10 +1,13 @@
 """Writes each served prompt's shape to `--capture`."""
 
+import asyncio
 import itertools
 import secrets
 import statistics
+import time
 from array import array
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -16,10 +19,20 @@ from warmpod_router.lifecycle.context import RequestContext, RequestRecord
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.protocol.capture import CapturedRequest, MeasuredFleet
 from warmpod_router.protocol.routes import BodyKind
+from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.state.ledger import Ledger
+from warmpod_router.tenants.usage import UsedTokens
 
 _FLEET_SECONDS = 1.0
+_BATCH_SECONDS, _BATCH_TOKENS = 0.1, 200_000
 _encode = msgspec.json.Encoder().encode
+
+
+class _Served(NamedTuple):
+    record: RequestRecord
+    request: Submit
+    used: UsedTokens
+    conversation: int | None
 
 
 class Capture:
@@ -28,37 +41,53 @@ class Capture:
         # AES on single blocks is a keyed function that takes a whole prompt in one call. The key is never stored.
         self._keyed = Cipher(algorithms.AES(secrets.token_bytes(16)), modes.ECB()).encryptor().update
         self._serials = itertools.count()
+        self._batch: list[_Served] = []
+        self._batch_tokens = 0
         self._measured_at = 0.0
         self._measured: set[str | None] = set()
         registry.register(self)
 
     def add(self, context: RequestContext, record: RequestRecord) -> None:
-        used, request = context.used_tokens, context.request
-        if used is None or context.route.body is not BodyKind.PROMPT or record.ended_at is None:
+        """Lines are made in batches, since one at a time finds its code gone from the CPU's caches."""
+        if context.used_tokens is None or context.route.body is not BodyKind.PROMPT:
             return
-        pod = context.legs[-1].pod
+        if not self._batch:
+            asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
+        self._batch.append(_Served(record, context.request, context.used_tokens, context.conversation))
+        self._batch_tokens += record.prompt_tokens
+        if self._batch_tokens > _BATCH_TOKENS:
+            self.flush()
+
+    def flush(self) -> None:
+        batch, self._batch, self._batch_tokens = self._batch, [], 0
+        if (now := time.monotonic()) - self._measured_at > _FLEET_SECONDS:
+            self._measured_at, self._measured = now, set()
+        for served in batch:
+            self._file.write(_encode(self._line(*served)))
+
+    def _line(
+        self, record: RequestRecord, request: Submit, used: UsedTokens, conversation: int | None
+    ) -> CapturedRequest:
         line = CapturedRequest(
-            round(1000 * (record.ended_at - record.seconds)),
+            round(1000 * ((record.ended_at or 0) - record.seconds)),
             round(1000 * record.seconds),
             max(1, request.prompt.tokens if request.prompt else used.prompt.tokens),
             used.output.tokens,
             record.cached_tokens,
-            model := pod.models.names[0] if request.adapter and pod.models else request.model,
+            model := self._models.base_of(request.adapter) if request.adapter else request.model,
             request.adapter,
             record.tenant,
             hash_tokens=self._ledger.memory.block_size,
         )
-        if context.conversation is not None:
-            line.conversation = int.from_bytes(self._keyed(context.conversation.to_bytes(16))[:6])
+        if conversation is not None:
+            line.conversation = int.from_bytes(self._keyed(conversation.to_bytes(16))[:6])
         if request.prompt and request.prompt.reads_cache:
             # The last block has no key, since it is partial or is computed anyway.
             line.hash_ids = self._ids(request.prompt.keys + next(self._serials).to_bytes(8))
-        if record.ended_at - self._measured_at > _FLEET_SECONDS:
-            self._measured_at, self._measured = record.ended_at, set()
         if model not in self._measured:
             self._measured.add(model)
             line.fleet = self._fleet(model)
-        self._file.write(_encode(line))
+        return line
 
     def collect(self) -> Iterator[Metric]:
         lines = CounterMetricFamily("warmpod_router_capture_lines", "Lines of --capture.", labels=["result"])

@@ -37,6 +37,9 @@ class ModelDirectory:
         """Those that are healthy, and not draining."""
         return [pod for pod in self._fleet.serving(model) if not pod.spec.drain]
 
+    def base_of(self, adapter: str) -> str | None:
+        return served.names[0] if (served := self._fleet.catalog().get(adapter)) else None
+
     def only_model(self) -> str | None:
         """The base model, if the fleet serves just one. A request may then leave it out."""
         if self._base_models is None:

@@ -8,6 +8,7 @@ import xxhash
 from warmpod_indexer.tokens.request import Fields
 
 SESSION_HEADER = "x-session-id"
+_END_CHARACTERS = 512
 
 
 def conversation_of(headers: Mapping[str, str], fields: Fields) -> int | None:
@@ -16,7 +17,11 @@ def conversation_of(headers: Mapping[str, str], fields: Fields) -> int | None:
     The system prompt is left out, since clients put the date or retrieved documents there.
     """
     opening = headers.get(SESSION_HEADER) or _first_user_text(fields.get("messages") or fields.get("input"))
-    return xxhash.xxh3_64_intdigest(opening.encode(errors="surrogatepass")) if opening else None
+    if not opening:
+        return None
+    # Both ends and the length tell texts apart well enough, and encoding a long one whole is slow.
+    ends = opening[:_END_CHARACTERS] + opening[-_END_CHARACTERS:]
+    return xxhash.xxh3_64_intdigest(ends.encode(errors="surrogatepass"), len(opening))
 
 
 def _first_user_text(messages: object) -> str:
