@@ -16,7 +16,7 @@ from pathlib import Path
 import msgspec
 
 from benchmarks.measure import print_table
-from benchmarks.routing_cases import AGENT_TRACE, CLOSED_LOOP_SECONDS, EQUAL_PODS, GROUPS, UNEVEN, load
+from benchmarks.routing_cases import ABLATED, AGENT_TRACE, CLOSED_LOOP_SECONDS, EQUAL_PODS, GROUPS, UNEVEN, load
 from benchmarks.routing_policies import ThreeTerms, Without
 from warmpod.simulate.bound import pooled_bound
 from warmpod.simulate.results import Result
@@ -26,7 +26,6 @@ from warmpod.simulate.workloads import WORKLOADS
 
 RULES = ("product", "weighted", "threshold", "additive")
 THREE_TERMS = "three terms"
-ABLATED = ("agents-open", "agents-closed", "equal-pods")
 SUSTAINED_WAIT = 2.0
 CALIBRATION_STEP = 1.05
 
@@ -71,9 +70,7 @@ def compare(arguments, case):
     results = {"rule": kept(arguments, case, "rule", lambda: best_rule(case, traffic, settings))}
     if case.traffic == AGENT_TRACE or case in GROUPS["mooncake"]:
         results[THREE_TERMS] = kept(arguments, case, THREE_TERMS, lambda: run(case, traffic, settings, THREE_TERMS))
-    ablated = arguments.ablate and any(case in GROUPS[group] for group in ABLATED)
-    for policy in ("fastest", *(Without.PARTS if ablated else ())):
-        results[policy] = run(case, traffic, settings, policy)
+    results["fastest"] = run(case, traffic, settings, "fastest")
     print(*row(case, results), sep="  ", file=sys.stderr)
     return results
 
@@ -107,21 +104,13 @@ def report(group, outcomes):
     print_table(f"Simulated, {group}: rule / fastest, then fastest over the rule", columns, [*rows, last])
 
 
-def report_ablation(outcomes):
-    """A closed loop is judged by the time that its turns take, which is the inverse of turns per hour."""
-
-    def loss(case, part):
-        whole, without = outcomes[case]["fastest"], outcomes[case][part]
-        return (
-            whole.turns_per_hour / without.turns_per_hour if case.working_set else without.ttft_mean / whole.ttft_mean
-        )
-
-    groups = {name: cases for name in ABLATED if (cases := [case for case in GROUPS[name] if case in outcomes])}
-    rows = []
-    for part in Without.PARTS:
-        losses = [[loss(case, part) for case in cases] for cases in groups.values()]
-        rows.append([part, *(f"{statistics.geometric_mean(each):.3f} / {max(each):.3f}" for each in losses)])
-    print_table("Simulated: without a part over with it, geometric mean / worst case", ["Without", *groups], rows)
+def ablate(arguments, case):
+    """How many times longer the first token takes without each part."""
+    traffic, settings = load(case, arguments.traces, arguments.tuning)
+    whole = run(case, traffic, settings, "fastest").ttft_mean
+    losses = [f"{run(case, traffic, settings, part).ttft_mean / whole:.2f}" for part in Without.PARTS]
+    print(case.traffic, *losses, file=sys.stderr)
+    return [case.traffic, *losses]
 
 
 def calibrate(arguments, case):
@@ -144,7 +133,7 @@ def calibrate(arguments, case):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--traces", type=Path, help="a folder with the traces; without it their cases are left out")
-    parser.add_argument("--groups", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--groups", nargs="*", choices=GROUPS, default=list(GROUPS))
     parser.add_argument("--only", nargs="+", metavar="TRAFFIC", help="run only the cases of this traffic")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the baselines' results, and use those found")
     parser.add_argument("--tuning", action="store_true", help="use the traffic that is meant for tuning")
@@ -163,11 +152,12 @@ def main():
             return
         cases = wanted(case for group in arguments.groups for case in GROUPS[group])
         outcomes = dict(zip(cases, pool.map(functools.partial(compare, arguments), cases), strict=True))
+        ablation = list(pool.map(functools.partial(ablate, arguments), wanted(ABLATED * arguments.ablate)))
     for group in arguments.groups:
         if cases := wanted(GROUPS[group]):
             report(group, {case: outcomes[case] for case in cases})
-    if arguments.ablate:
-        report_ablation(outcomes)
+    if ablation:
+        print_table("Simulated: mean TTFT without a part, over that with it", ["Traffic", *Without.PARTS], ablation)
 
 
 if __name__ == "__main__":

@@ -80,6 +80,11 @@ GROUPS = {
         for traffic, pods, speed in ((AGENT_TRACE, 12, 1), ("conversation", 8, 1.5))
     ],
 }
+# Each is run once for every part of `fastest`, so they are short.
+ABLATED = [
+    Case(AGENT_TRACE, 2000, 8),
+    *(EQUAL_PODS[number].at(0.9)._replace(requests=2000) for number in (0, 4, 8, 9)),
+]
 
 
 def load(case, traces, tuning):
