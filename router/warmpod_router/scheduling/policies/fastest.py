@@ -21,7 +21,7 @@ _LATER_TURNS = 0.35  # What a second of a later turn's decoding is worth, when a
 _HOT_SHARE = 0.5  # A prefix is worth a copy once it makes up this part of a pod's requests.
 _BURST_REQUESTS = 8  # So many requests wait for a prefix's first prefill before it is copied.
 _ROOM_PER_NEW_TOKEN = 6.0  # A request leaves this many times its new tokens free, for conversations between turns.
-_MOST_ROOM = 0.4  # It never has to leave more than this part of the cache.
+_MOST_ROOM = 0.5  # It never has to leave more than this part of the cache.
 _UNHELD_WORK = 0.11  # A prefill of fewer reference seconds delays others too little to be held.
 _PATIENCE = 0.35  # A prefill of n reference seconds lets shorter ones pass for this many times n cubed.
 
@@ -116,7 +116,7 @@ def _wait(candidate: Candidate, adapter: str | None, running: int, used: float, 
     if target.queue:
         wait = max(wait, target.overdue(now))
     if used + needed > 1 and running:
-        wait = max(wait, _MEMORY_WAIT * answer * (used + needed - 1) / max(used, 0.5))
+        wait = max(wait, _MEMORY_WAIT * answer * (used + needed - 1) / max(used, 1 - _MOST_ROOM))
     if target.max_running and running >= target.max_running:
         wait = max(wait, answer * (running + 1 - target.max_running) / target.max_running)
     if adapter is not None and (seats := _seats_taken(target, adapter)):
