@@ -66,6 +66,8 @@ class Fastest(Policy):
             wait = _wait(each, adapter, running, used, _memory_needed(each, tokens, output, hit_rate), now)
             loaded = adapter is None or adapter in target.adapters or adapter in target.loaded_adapters
             load = 0.0 if loaded else ADAPTER_LOAD_WORK * pace
+            # However short a hit is, losing it counts as one step more, so that a short conversation stays.
+            lost = (work - least_work) * pace + pool.step_work(0) * decode_pace if work > least_work else 0.0
             # The part of the queue that computes this prompt's own prefix is no sign of a crowd.
             others = 1 - (each.shared - hot) / tokens if each.shared > hot else 1.0
             priced.append(
@@ -73,9 +75,7 @@ class Fastest(Policy):
                     wait,
                     work * pace + step * (0.5 + (tokens - cached) / STEP_TOKENS),
                     load,
-                    lost_hit * ((work - least_work) * pace + pool.step_work(0) * decode_pace)
-                    if work > least_work
-                    else 0.0,
+                    lost_hit * lost,
                     # Only the requests that have a hit here cannot go elsewhere while this one is prefilled.
                     _CROWDING * running / crowd * (wait * others + hit_rate * (work * pace + load)),
                     _DECODE * output * (step + decode_pace * own_context * (running + 1)),
