@@ -167,11 +167,24 @@ class Workload:
 class NewChats(Workload):
     """A 16 KB chat, not streamed. All but its short system prompt is new, so no cache of tokens helps."""
 
+    chats = 40
+
     async def prepare(self, session, router):
         self.requests = [
-            [[SYSTEM, {"role": "user", "content": text(self.generator, 16_000)}] for _ in range(40)]
+            [[SYSTEM, {"role": "user", "content": text(self.generator, 16_000)}] for _ in range(self.chats)]
             for _ in range(CLIENTS)
         ]
+
+
+class CapturedChats(NewChats):
+    """The same 16 KB chats in short rounds, of which a difference of a few per cent needs about 40."""
+
+    chats = 8
+
+    async def run(self, session, router):
+        done = await super().run(session, router)
+        await asyncio.sleep(0.4)  # The last lines are written after their requests have ended.
+        return done
 
 
 class NewChatsWithEvents(NewChats):
@@ -249,8 +262,7 @@ CASES = {
     "chat-turn": (ShortNextTurns, ("warmpod", "vllm-router", "smg")),
     "turn": (NextTurns, ("warmpod", NO_CACHE, "smg")),
     "messages-turn": (AgentTurns, (AS_MESSAGES, "warmpod")),
-    "capture": (NewChats, (CAPTURING, "warmpod", NO_HISTORY)),
-    "capture-turn": (NextTurns, (CAPTURING, "warmpod", NO_HISTORY)),
+    "capture": (CapturedChats, (CAPTURING, "warmpod", NO_HISTORY)),
     "stream": (Streams, ("warmpod", "vllm-router", "smg")),
     "picker-chat": (NewChats, ("warmpod", *PICKERS)),
     "picker-stream": (Streams, ("warmpod", *PICKERS)),

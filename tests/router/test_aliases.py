@@ -7,7 +7,7 @@ import aiohttp
 import openai
 import pytest
 
-from tests.router.test_ext_proc import gateway
+from tests.router.test_ext_proc import gateway, headers
 from tests.support.fleet import INSTANT, workers
 from tests.support.scripted_pods import chat, rig, router
 from warmpod.options import options_of
@@ -83,6 +83,9 @@ async def test_a_gateway_gets_the_versions_pod_and_body():
         assert await exchange.request(body, "/v1/completions", extra={"content-length": "32"}) == it.pods[1].id
         assert (exchange.body, exchange.headers["content-length"]) == (b'{"model":"v2","prompt":"a"}', "27")
         exchange.call.cancel()
+        listing = it.exchange()
+        await listing.tell(request_headers=headers({":method": "GET", ":path": "/v1/models"}, end=True))
+        assert b'"id":"chat"' in (await listing.call.read()).immediate_response.body
 
 
 async def test_a_stored_response_is_continued_by_its_own_version():
