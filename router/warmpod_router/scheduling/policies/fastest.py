@@ -39,24 +39,24 @@ class Fastest(Policy):
         targets, tokens, adapter = [each.target for each in candidates], match.tokens, match.request.adapter
         pool, count = targets[0].pool, len(targets)
         output, hit_rate = _expected_output(match, pool), 1 - 1 / pool.reuse
-        crowd = sum([target.running for target in targets]) / count + 1
+        loads = [(target.running, target.pinned_tokens, target.recent_work()) for target in targets]
+        mean_running, mean_pinned, mean_recent = [sum(column) / count for column in zip(*loads, strict=True)]
+        crowd, fair_share = mean_running + 1, mean_recent or 1.0
         hot = _hot_tokens(match, sum([target.in_flight for target in targets]) / count)
         least_work = min([each.work for each in candidates])
-        recent = [target.recent_work() for target in targets]
-        fair_share = sum(recent) / count or 1.0
         # Later turns follow this one only as far as no request in flight ties its prompt to a pod.
         untied = (1 - max([each.shared for each in candidates]) / (tokens or 1)) ** 2
         eviction = untied * hit_rate**2 * least_work
         # Small differences of load pass before the next turn, so all pods with half the mean or more count as equal.
-        half_load = sum([target.pinned_tokens for target in targets]) / count / 2
+        half_load = mean_pinned / 2
         lost_hit = _LOST_HIT * math.log(1 + crowd)
         later_decode = _LATER_TURNS * untied * (pool.reuse - 1) * output * pool.decode_pace * pool.context_work(1)
-        own_context = pool.context_work(tokens)
+        own_context, empty_step = pool.context_work(tokens), pool.step_work(0)
 
         priced: list[Terms] = []
-        for each, target, recent_work in zip(candidates, targets, recent, strict=True):
+        for each, target, (running, pinned, recent_work) in zip(candidates, targets, loads, strict=True):
             ahead, pace, decode_pace = each.ahead, target.speeds.prefill, target.speeds.decode
-            running = target.running + ahead.requests
+            running += ahead.requests
             used = target.memory_share(target.counted_tokens + ahead.cache_tokens)
             # Many requests share the cost of copying a hot prefix, so the one that copies it pays nothing.
             cached, work = each.cached, each.work
@@ -67,7 +67,7 @@ class Fastest(Policy):
             loaded = adapter is None or adapter in target.adapters or adapter in target.loaded_adapters
             load = 0.0 if loaded else ADAPTER_LOAD_WORK * pace
             # However short a hit is, losing it counts as one step more, so that a short conversation stays.
-            lost = (work - least_work) * pace + pool.step_work(0) * decode_pace if work > least_work else 0.0
+            lost = (work - least_work) * pace + empty_step * decode_pace if work > least_work else 0.0
             # The part of the queue that computes this prompt's own prefix is no sign of a crowd.
             others = 1 - (each.shared - hot) / tokens if each.shared > hot else 1.0
             priced.append(
@@ -80,7 +80,7 @@ class Fastest(Policy):
                     _CROWDING * running / crowd * (wait * others + hit_rate * (work * pace + load)),
                     _DECODE * output * (step + decode_pace * own_context * (running + 1)),
                     eviction * pace * (_FULL_CACHE * used + recent_work / fair_share),
-                    later_decode * min(target.pinned_tokens, half_load),
+                    later_decode * min(pinned, half_load),
                 )
             )
         return priced
