@@ -6,3 +6,9 @@ bench-reloads: dev
 	$(BIN)/python -m benchmarks.reloads
 
 BENCHES += bench-router bench-reloads
+
+.PHONY: bench-tenants
+bench-tenants: dev
+	$(BIN)/python -m benchmarks.tenants $(ARGS)
+
+BENCHES += bench-tenants

@@ -141,3 +141,23 @@ def test_a_mistake_is_named_before_any_run(arguments, message):
 )
 def test_goals_are_read(text, goal):
     assert Goal.parse(text) == goal
+
+
+def test_tenants_in_a_trace_get_the_priorities_of_the_file(simulate, tmp_path):
+    rows = [
+        {"timestamp": 20 * row, "input_length": 2048, "output_length": 2, "hash_ids": [*range(4 * row, 4 * row + 4)]}
+        | {"tenant": "batch" if row % 10 else "chat"}
+        for row in range(200)
+    ]
+    (tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    (tmp_path / "tenants.yaml").write_text("tenants:\n  chat: {priority: 1}\n")
+    flags = ("--pods", 1, "--speed", 1, "--policy", "fastest", "--tenants-file", tmp_path / "tenants.yaml", "--json")
+    (result,) = simulate(tmp_path / "trace.jsonl", *flags)
+    batch, chat = result["tenants"].values()
+    assert (batch["requests"], chat["requests"]) == (180, 20)
+    assert chat["ttft_p90"] < 1 < 10 < batch["ttft_p90"]
+
+
+def test_two_teams_each_get_a_row(simulate):
+    lines = simulate("two-teams", "--requests", 200, "--pods", 2, "--policy", "fastest")
+    assert sorted(line.split()[0] for line in lines if "%" in line) == ["batch", "chat", "fastest", "one"]
