@@ -165,11 +165,12 @@ class Flood:
 
 
 async def weights(stack, seconds):
+    """Each tenant has enough connections to fill the workers alone."""
     runs = [stack.enter_context(run_of(tenants, *SLOW)) for tenants in ({}, {"heavy": {"weight": 3}, "light": {}})]
 
     def loads(run):
         prompt = partial(text, tokens=2000)
-        return run.keep_busy("heavy", 40, prompt, 20), run.keep_busy("light", 200, prompt, 20)
+        return run.keep_busy("heavy", 160, prompt, 20), run.keep_busy("light", 800, prompt, 20)
 
     await asyncio.gather(*(drive(run, seconds, *loads(run)) for run in runs))
     without, share = (len(run.answers["heavy"]) / sum(map(len, run.answers.values())) for run in runs)
@@ -220,7 +221,7 @@ CASES = {
     "short": Flood(72, 400, 20),
     "short-streamed": Flood(72, 400, 20, stream=True),
     "long": Flood(3.8, 8000, 20),
-    "seats": Flood(18, 200, 200, worker_flags=("--max-sequences", 32)),
+    "seats": Flood(24, 200, 200, worker_flags=("--max-sequences", 32)),
     "cache": Flood(11, 1000, 200, worker_flags=("--cache-tokens", 30_000)),
     "weights": weights,
     "locality": locality,

@@ -173,7 +173,8 @@ async def test_when_the_router_is_full_a_held_request_of_the_flood_makes_way(ten
     gate = asyncio.Event()
     async with rig(1, **tenants(chat={"priority": priority}, batch={}), **limit) as it:
         it.script.append(after(gate))
-        flood = [asyncio.create_task(it.post(LONG, **key("batch")))]
+        # The highest priority is held only behind its own requests.
+        flood = [asyncio.create_task(it.post(LONG, **key("chat" if priority else "batch")))]
         await eventually(lambda: it.seen)
         for held in range(1, 4):
             flood.append(asyncio.create_task(it.post(chat(), **key("batch"))))

@@ -41,6 +41,7 @@ class Authenticator:
     def __init__(self, settings: RouterSettings, engine_key: EngineKey, reloader: Reloader[RouterSettings]) -> None:
         self._settings, self._engine_key = settings, engine_key
         self._wants_keys = False
+        self._labelled: set[str] = set()
         reloader.follow("--tenants-file" if settings.tenants_file else "--api-key-file", self._read, self._apply)
 
     def _read(self) -> TenantDirectory:
@@ -51,6 +52,7 @@ class Authenticator:
         return tenants
 
     def _apply(self, tenants: TenantDirectory) -> None:
+        tenants.labelled = self._labelled  # Their series stay in the metrics after a reload.
         self.tenants, self._wants_keys = tenants, tenants.has_keys
 
     def authenticate(self, headers: Mapping[str, str]) -> Caller:

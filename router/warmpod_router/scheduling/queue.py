@@ -104,6 +104,9 @@ class HoldQueue:
     def load_before(self, place: Place, target: Target) -> HeldLoad:
         return line.load_before(place) if (line := self._lines.get(target)) else NOTHING_HELD
 
+    def has_before(self, place: Place, target: Target) -> bool:
+        return (line := self._lines.get(target)) is not None and line.legs[0].place < place
+
     def due_by(self, target: Target, at: float) -> None:
         if line := self._lines.get(target):
             line.due_at = min(line.due_at, at)

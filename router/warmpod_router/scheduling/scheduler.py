@@ -102,9 +102,7 @@ class FleetScheduler:
         best = (priced := self._price(match, candidates, place, now))[0][1]
         if request.retry or not self._max_held:
             return self._assign(match, priced, eligible, 0.0, now)
-        # A tenant's leg does not pass those ahead of it. It joins the line, which is then served in order.
-        has_to_queue = request.tenant and match.tokens and best.ahead.requests
-        if (delay := self._hold(match, best, place, now, now)) <= 0 and not has_to_queue:
+        if (delay := self._hold(match, best, place, now, now)) <= 0:
             return self._assign(match, priced, eligible, 0.0, now)
         decisions: list[Decision] = []
         if len(self.queue.legs) >= self._max_held:
@@ -126,11 +124,7 @@ class FleetScheduler:
 
     def _hold(self, match: PrefixMatch, best: Candidate, place: Place, since: float, now: float) -> float:
         if charge := self._shares.charges.get(match.request.leg):
-            if delay := self._flow.hold(charge, best, now):
-                return delay
-            # The policy must not keep a leg waiting for the sake of a lower priority's load.
-            if charge.tenant.priority > min(self._flow.active_priorities(best.target.pool, now), default=math.inf):
-                return 0.0
+            return self._flow.hold(charge, best, self.queue.has_before(place, best.target), now)
         if now - since > _LONGEST_HOLD_SECONDS:
             return 0.0
         return self.policy.hold(match, best, now > place[2] + _OVERDUE_SECONDS, now)
@@ -172,7 +166,10 @@ class FleetScheduler:
         if not (priced := self._price(match, match.candidates(targets, now), held.place, now)):
             self._withdraw(held, now)
             return [Rejection(match.request.leg)]
-        if (delay := self._hold(match, priced[0][1], held.place, held.since, now)) > 0:
+        delay = self._hold(match, priced[0][1], held.place, held.since, now)
+        if delay > 0 and (turn := self._turn_at_last(held, priced, now)):
+            priced, delay = [turn, *[each for each in priced if each is not turn]], 0.0
+        if delay > 0:
             held.priced_at = now
             self.queue.move(held, priced[0][1], now + delay)
             self.queue.note_cause(held, now)
@@ -180,6 +177,15 @@ class FleetScheduler:
         self.queue.remove(held)
         held.note_cause("", now)
         return self._assign(match, priced, eligible, now - held.since, now, held.held_for)
+
+    def _turn_at_last(
+        self, held: HeldLeg, priced: Sequence[tuple[Terms, Candidate]], now: float
+    ) -> tuple[Terms, Candidate] | None:
+        """A tenant's leg takes its turn where it waited. By changing lines, it could be passed for ever."""
+        for terms, each in priced if held.match.request.tenant else ():
+            if each.target is held.best.target and each.predicted >= priced[0][1].predicted:
+                return None if self._hold(held.match, each, held.place, held.since, now) else (terms, each)
+        return None
 
     def _price(
         self, match: PrefixMatch, candidates: Sequence[Candidate], place: Place, now: float

@@ -34,7 +34,7 @@ class TenantDirectory:
         self._secret = ""
         if path and any(tenant.isolate_cache for tenant in self.listed.values()):
             self._secret = salt_secret(settings.salt_secret_file, path)
-        self._labelled: set[str] = set()
+        self.labelled: set[str] = set()
         self._unlisted = lru_cache(_REMEMBERED_UNLISTED)(self._like_default)
 
     @property
@@ -55,9 +55,9 @@ class TenantDirectory:
 
     def label(self, tenant: Tenant) -> str:
         """Its name in metrics and on the status page. A header can bring any number of names."""
-        if tenant.name not in self.listed and len(self._labelled) < _MOST_UNLISTED_LABELS:
-            self._labelled.add(tenant.name)
-        return tenant.name if tenant.name in self.listed or tenant.name in self._labelled else OTHERS
+        if tenant.name not in self.listed and len(self.labelled) < _MOST_UNLISTED_LABELS:
+            self.labelled.add(tenant.name)
+        return tenant.name if tenant.name in self.listed or tenant.name in self.labelled else OTHERS
 
     def salt_key(self, tenant: Tenant) -> str | None:
         return (

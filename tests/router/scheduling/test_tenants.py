@@ -6,7 +6,6 @@ import pytest
 
 from tests.router.scheduling.harness import Harness
 from warmpod_router.scheduling.messages import TenantShare, Usage
-from warmpod_router.scheduling.state.speeds import prefill_work
 
 POLICIES = ["fastest", "round-robin"]
 CHAT, BATCH = TenantShare("chat", priority=10), TenantShare("batch")
@@ -38,7 +37,7 @@ class Pod:
                 continue
             leg, name, tokens, cached = served = queue.pop(0)
             self.legs.remove(served)
-            harness.now += prefill_work(cached, tokens)
+            harness.now += harness.target("a").pool.prefill_work(cached, tokens)
             leg.first_token(harness.now)
             leg.finish(harness.now, Usage(tokens, 1, cached))
             names.append(name)
@@ -87,8 +86,8 @@ def test_seats_are_left_free_only_for_a_priority_that_is_in_use(chat_is_active, 
     if chat_is_active:
         harness.serve(100, tenant=CHAT)
     running = harness.decoding("a", 60, tenant=BATCH)
-    for _ in range(2):
-        harness.measure("a", running=50, waiting=10, kv_usage=0.1)
+    for kv_usage in (0.1, 0.11):
+        harness.measure("a", running=50, waiting=10, kv_usage=kv_usage)
     for leg in running[:20]:
         leg.finish(harness.now)
     placed = [harness.choose(10, tenant=BATCH).placed for _ in range(20)]

@@ -72,6 +72,8 @@ class Target:
         self.queued_tokens = 0
         self.free_at = 0.0
         """When the queue should be prefilled."""
+        self.unseen_prefill_work = 0.0
+        """A running total. An answer that is not streamed is taken to be prefilled when that was due."""
         self.context_tokens = 0
         self.distinct_tokens = 0
         """With each shared prefix counted once."""
@@ -189,7 +191,9 @@ class Target:
         booking.queued = False
         self.queue.remove(booking)
         self.queued_tokens -= booking.new_tokens
-        self._queued_unstreamed -= not booking.stream
+        if not booking.stream:
+            self._queued_unstreamed -= 1
+            self.unseen_prefill_work += booking.work
         self._queued_seconds = rest = self._queued_seconds - booking.seconds if self.queue else 0.0
         self.free_at = min(self.free_at, max(now, self.peers.free_at) + rest)
         if observed:

@@ -7,6 +7,8 @@ from warmpod_router.scheduling.state.target import Booking, Target
 
 _LONGEST_SPAN_WORK = 2.0
 _FEWEST_DECODE_STEPS = 4
+# An unstreamed prefill may take this many times its estimate, and would then pass for part of the next one.
+_UNSEEN_MARGIN = 4
 
 
 class Reading(NamedTuple):
@@ -27,6 +29,7 @@ class SpeedMeter:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._totals = Reading(0.0, 0.0, 0.0, 0.0)
+        self._unseen = self._unseen_until = 0.0
         self._span_start: float | None = None
         """None if something that was not seen may have taken part of the span."""
         self._span_work = self._span_tokens = self._span_steps = 0.0
@@ -35,6 +38,7 @@ class SpeedMeter:
         """To be called before every change to the target's load."""
         at, work, own, total = self._totals
         target, elapsed = self._target, now - at
+        work, self._unseen = work + target.unseen_prefill_work - self._unseen, target.unseen_prefill_work
         self._totals = Reading(
             now, work + prefilled, own + elapsed * target.context_tokens, total + elapsed * target.total_context
         )
@@ -42,7 +46,10 @@ class SpeedMeter:
 
     def sending(self, booking: Booking, now: float) -> None:
         self.read(now)
-        if not booking.stream or self._disturbed(now):
+        if not booking.stream:
+            seconds = booking.work * self._target.speeds.prefill
+            self._unseen_until = max(self._unseen_until, max(self._target.free_at, now) + _UNSEEN_MARGIN * seconds)
+        if now < self._unseen_until or not booking.stream or self._disturbed(now):
             self._span_start = None
         elif not self._target.queue:
             self._span_start, self._span_work, self._span_tokens, self._span_steps = now, 0.0, 0, 1.5
@@ -72,7 +79,9 @@ class SpeedMeter:
         if steps >= _FEWEST_DECODE_STEPS and now > start.at:
             work, interrupted = self._decode_work(start, steps, now)
             speeds, seconds = self._target.speeds, now - start.at
-            if interrupted < 0.7 * seconds:
+            # Unstreamed prefills are only estimated. If they take most of the time, an error would pass for decoding.
+            explained = interrupted + work * speeds.decode if start.at < self._unseen_until else seconds
+            if interrupted < 0.7 * min(seconds, explained):
                 speeds.decode_pace.observe(seconds - interrupted, work, steps, now)
                 speeds.refresh(now)
 
@@ -80,8 +89,8 @@ class SpeedMeter:
         """An answer that was not streamed gives one time for both phases. The longer phase takes the correction."""
         speeds = self._target.speeds
         work, interrupted = self._decode_work(start, steps, now)
-        self.read(now, booking.work)
-        prefill, decode = max(booking.due - booking.sent_at, interrupted + booking.seconds), work * speeds.decode
+        prefill = max(booking.due - booking.sent_at, interrupted + booking.seconds * booking.queued)
+        decode = work * speeds.decode
         ratio = (now - booking.sent_at) / (prefill + decode)
         if decode > prefill:
             speeds.decode_pace.observe(work * speeds.decode * ratio, work, steps, now)
