@@ -218,8 +218,8 @@ async def many_tenants(stack, _seconds):
 
 
 CASES = {
-    "short": Flood(72, 400, 20),
-    "short-streamed": Flood(72, 400, 20, stream=True),
+    "short": Flood(84, 400, 20),
+    "short-streamed": Flood(84, 400, 20, stream=True),
     "long": Flood(3.8, 8000, 20),
     "seats": Flood(24, 200, 200, worker_flags=("--max-sequences", 32)),
     "cache": Flood(11, 1000, 200, worker_flags=("--cache-tokens", 30_000)),
