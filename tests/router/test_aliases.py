@@ -2,6 +2,7 @@
 
 import io
 from collections import Counter
+from email import message_from_bytes
 
 import aiohttp
 import openai
@@ -101,3 +102,23 @@ async def test_a_stored_response_is_continued_by_its_own_version():
                 models.add((first.model, second.model))
             await client.close()
             assert models == {("demo", "demo"), ("tuned", "tuned")}
+
+
+@pytest.mark.parametrize(("allowed", "served"), [("chat", "v1"), ("tuned", "tuned")])
+async def test_a_body_without_a_model_gets_its_tenants_only_one(tmp_path, allowed, served):
+    (tmp_path / "tenants.yaml").write_text(f"tenants: {{default: {{models: [{allowed}]}}}}")
+    options = {"tenants_file": tmp_path / "tenants.yaml", "alias": (Alias.parse("chat=v1"),)}
+    async with rig([{"models": ["v1"], "adapters": ["tuned"]}], **options) as it:
+        assert await it.refusal(chat(model="v1")) == (404, "model_not_found")
+        for path, body in (("/v1/completions", {"prompt": "a"}), ("/v1/embeddings", {"input": "a"})):
+            await it.post(body, path)
+            assert it.seen[-1].json() == body | {"model": served}
+        form = aiohttp.FormData({"file": io.BytesIO(b"sound")})
+        await it.session.post(f"{it.url}/v1/audio/transcriptions", data=form)
+        sent = message_from_bytes(
+            f"Content-Type: {it.seen[-1].headers['Content-Type']}\n\n".encode() + it.seen[-1].body
+        )
+        parts = {
+            part.get_param("name", header="Content-Disposition"): part.get_payload() for part in sent.get_payload()
+        }
+        assert parts == {"model": served, "file": "sound"}

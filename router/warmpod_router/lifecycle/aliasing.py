@@ -19,6 +19,17 @@ from warmpod_router.protocol.routes import BodyKind
 from warmpod_router.settings import RouterSettings
 
 
+async def set_model(context: RequestContext, parsed: InferenceRequest | None, model: str) -> None:
+    context.request.model = model
+    if context.route.body is BodyKind.FORM:
+        context.body = bodies.with_form_model(context.body, model)
+        return
+    context.own_model = model
+    context.body = await bodies.off_loop_if_large(bodies.with_model, context.body, model)
+    if parsed:
+        parsed.model, parsed.fields["model"], parsed.body = model, model, context.body
+
+
 class AliasResolver:
     by_name: Mapping[str, Alias]
 
@@ -44,15 +55,8 @@ class AliasResolver:
         """From here on the request is as if its client had named the model."""
         if (alias := self.by_name.get(context.request.model or "")) is None:
             return
-        model = self.choose(alias, headers, parsed.fields if parsed else {}, context.body)
-        context.alias, context.request.model = alias.name, model
-        if context.route.body is BodyKind.FORM:
-            context.body = bodies.with_form_model(context.body, model)
-            return
-        context.own_model = model
-        context.body = await bodies.off_loop_if_large(bodies.with_model, context.body, model)
-        if parsed:
-            parsed.model, parsed.fields["model"], parsed.body = model, model, context.body
+        context.alias = alias.name
+        await set_model(context, parsed, self.choose(alias, headers, parsed.fields if parsed else {}, context.body))
 
     def choose(self, alias: Alias, headers: Mapping[str, str], fields: Fields, body: bytes) -> str:
         if isinstance(previous := fields.get("previous_response_id"), str):

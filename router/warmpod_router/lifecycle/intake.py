@@ -16,7 +16,7 @@ from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
 from warmpod_proto.runtime.errors import missing_model, model_not_found
-from warmpod_router.lifecycle.aliasing import AliasResolver
+from warmpod_router.lifecycle.aliasing import AliasResolver, set_model
 from warmpod_router.lifecycle.authenticator import KEY_HEADERS
 from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
 from warmpod_router.lifecycle.watchdog import Watch
@@ -86,10 +86,8 @@ class Intake:
                 parsed = await self._parse_prompt(context)
                 context.conversation = conversation_of(headers, parsed.fields) if self.settings.capture else None
                 stored_id = parsed.fields["previous_response_id"] if parsed.continues_stored_response else None
-        if route.body is not BodyKind.NONE and not context.caller.may_use(request.model):
-            request.model = request.model or self._default_model(context)
-            if not context.caller.may_use(request.model):
-                raise model_not_found(request.model) if request.model else missing_model()
+        if route.body is not BodyKind.NONE and context.caller.tenant and context.caller.tenant.models is not None:
+            await self._check_model(context, parsed)
         if self.aliases.by_name:
             await self.aliases.resolve(context, parsed, headers)
         if context.caller.salt_key is not None and route.body is not BodyKind.NONE:
@@ -123,6 +121,15 @@ class Intake:
                 parsed.salt = fields["cache_salt"] = salt
             parsed.body = context.body
         return parsed
+
+    async def _check_model(self, context: RequestContext, parsed: InferenceRequest | None) -> None:
+        """For a tenant that may use only some models. A pod would give a body without one its base model."""
+        is_named = parsed.fields.get("model") if parsed else context.request.model
+        model = context.request.model or self._default_model(context)
+        if not (model and context.caller.may_use(model)):
+            raise model_not_found(model) if model else missing_model()
+        if not is_named:
+            await set_model(context, parsed, model)
 
     def _default_model(self, context: RequestContext) -> str | None:
         if not self.fleet.catalog():

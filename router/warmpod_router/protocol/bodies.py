@@ -91,6 +91,9 @@ def form_model(body: bytes) -> str | None:
 
 def with_form_model(body: bytes, model: str) -> bytes:
     place, view = _form_model_place(body), memoryview(body)
+    if not place.stop:  # The form has no such field. Its first line is the boundary.
+        boundary = body[:_LONGEST_FORM_PART].lstrip().partition(b"\r\n")[0]
+        return b'%b\r\nContent-Disposition: form-data; name="model"\r\n\r\n%b\r\n%b' % (boundary, model.encode(), body)
     return b"".join((view[: place.start], model.encode(), view[place.stop :]))
 
 
