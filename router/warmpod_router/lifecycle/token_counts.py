@@ -14,6 +14,8 @@ def used_tokens(context: RequestContext, leg: Leg, usage: Usage | None) -> UsedT
     if context.route.body is not BodyKind.PROMPT and prompt is not None:
         output, cached = output or 0, cached or 0
     generated = leg.events.estimated_output_tokens() if leg.events else len(leg.document) // _BYTES_PER_TOKEN
+    if (limit := leg.request.max_tokens) is not None and not (context.has_choices or context.is_batch):
+        generated = min(generated, limit)  # Some events carry no token, such as the one with the finish reason.
     return UsedTokens(
         _count(prompt, leg.assignment.prompt_tokens if leg.request.prompt else context.guessed_tokens),
         _count(cached, leg.assignment.predicted_tokens),
