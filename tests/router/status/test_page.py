@@ -1,5 +1,6 @@
 """The status page of a real router, in headless Chromium."""
 
+import asyncio
 import json
 import re
 import shutil
@@ -12,7 +13,7 @@ from playwright.async_api import async_playwright, expect
 
 from tests.support.fleet import INSTANT, Worker
 from tests.support.processes import free_address, wait_until, warmpod
-from tests.support.scripted_pods import chat, rig, status
+from tests.support.scripted_pods import after, chat, rig, status
 from warmpod import Client
 
 MODEL, REQUEST_ID = "<script>", '"><img>'
@@ -200,3 +201,20 @@ async def test_failing_pods_and_guessed_figures_are_named_in_text(browser):
         await expect(rows.nth(3)).to_have_text(f"{listed.cause} {listed.remedy}")
         await expect(page.locator("#warnings li")).to_contain_text([broken.id, listed.remedy])
         await expect(page.locator("#hit-rate")).to_contain_text(re.compile("tokens, predicted.*in 0 of 8", re.DOTALL))
+
+
+async def test_the_busiest_tenant_is_named_first_and_before_its_requests_end(browser, tmp_path):
+    for name in ("chat", "batch"):
+        (tmp_path / name).write_text(f"sk-{name}")
+    (tmp_path / "tenants.yaml").write_text("tenants: {chat: {key-file: chat, priority: 10}, batch: {key-file: batch}}")
+    async with rig(tenants_file=tmp_path / "tenants.yaml") as it, await browser.new_page() as page:
+        await it.post(chat(), headers={"Authorization": "Bearer sk-chat"})
+        it.script += [after(gate := asyncio.Event())] * 3
+        jobs = [chat(letter * 2000) for letter in "abc"]
+        flood = asyncio.gather(*(it.post(job, headers={"Authorization": "Bearer sk-batch"}) for job in jobs))
+        await page.goto(it.admin)
+        cells = page.locator("#tenants tbody td:nth-child(-n+4)")  # Tenant, model, in flight, requests.
+        await expect(cells).to_have_text(["batch", "\u2013", "3", "0", "chat", "demo", "0", "1"])
+        gate.set()
+        await flood
+        await expect(cells).to_have_text(["batch", "demo", "0", "3", "chat", "demo", "0", "1"])
