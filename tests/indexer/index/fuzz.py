@@ -117,7 +117,7 @@ def main():
     spec.loader.exec_module(native)
     from warmpod_indexer import kernel
 
-    assert kernel.Table is native.Table
+    assert kernel.BlockTable is native.BlockTable
     logging.disable()
     fuzz(native, options.seed, options.rounds)
     print(f"{options.rounds} rounds from seed {options.seed}: no finding")
