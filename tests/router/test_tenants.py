@@ -101,8 +101,12 @@ async def test_a_tenant_sees_and_reaches_only_its_models(tenants):
         listed = await (await it.session.get(f"{it.url}/v1/models", **key("chat"))).json()
         assert [model["id"] for model in listed["data"]] == ["demo"]
         assert (await it.session.get(f"{it.url}/v1/models/other", **key("chat"))).status == 404
-        for body in (chat(model="other"), chat(model="sql"), chat(lora_path="sql")):
+        for body in (chat(model="other"), chat(model="sql"), chat(lora_path="sql"), chat(lora_path=["sql"])):
             assert await it.refusal(body, **key("chat")) == (404, "model_not_found")
+        assert (await it.post({"input": "a", "lora_path": "sql"}, "/v1/embeddings", **key("chat"))).status == 404
+        field = b'--b\r\nContent-Disposition: form-data; name="model"\r\n\r\n%b\r\n'
+        form = field % b"demo" + field % b"sql" + b"--b--\r\n"
+        assert (await it.session.post(f"{it.url}/v1/audio/transcriptions", data=form, **key("chat"))).status == 404
         for _ in range(3):
             assert (await it.post({"input": "a"}, "/v1/embeddings", **key("chat"))).status == 200
         assert {seen.pod for seen in it.seen} == {it.pods[0].id}

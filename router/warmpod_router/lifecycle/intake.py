@@ -128,6 +128,10 @@ class Intake:
         model = context.request.model or self._default_model(context)
         if not (model and context.caller.may_use(model)):
             raise model_not_found(model) if model else missing_model()
+        is_form = context.route.body is BodyKind.FORM
+        for other in await bodies.off_loop_if_large(bodies.other_model_names, context.body, is_form):
+            if not context.caller.may_use(other):
+                raise model_not_found(other[:200])
         if not is_named:
             await set_model(context, parsed, model)
 

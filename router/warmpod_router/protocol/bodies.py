@@ -89,6 +89,19 @@ def form_model(body: bytes) -> str | None:
         raise ApiError(400, "The form's model is not UTF-8.", param="model") from None
 
 
+def other_model_names(body: bytes, is_form: bool) -> list[str]:
+    """What an engine might take for the model besides the first `model`: a form's second one, or `lora_path`."""
+    if is_form:
+        rest = body[_form_model_place(body).stop :]
+        return ["a second `model`"] if _find_form_model(rest) else []
+    text = bytes(leniently(_decode_fields, body).get("lora_path", b"null"))
+    try:
+        named = msgspec.json.decode(text, type=str | list[str | None] | None)
+    except ValueError:
+        raise ApiError(400, "`lora_path` must be a name or a list of names.", param="lora_path") from None
+    return [name for name in (named if isinstance(named, list) else [named]) if name]
+
+
 def with_form_model(body: bytes, model: str) -> bytes:
     place, view = _form_model_place(body), memoryview(body)
     if not place.stop:  # The form has no such field. Its first line is the boundary.
