@@ -222,7 +222,7 @@ CASES = {
     "short-streamed": Flood(84, 400, 20, stream=True),
     "long": Flood(3.8, 8000, 20),
     "seats": Flood(24, 200, 200, worker_flags=("--max-sequences", 32)),
-    "cache": Flood(11, 1000, 200, worker_flags=("--cache-tokens", 30_000)),
+    "cache": Flood(13, 1000, 200, worker_flags=("--cache-tokens", 30_000)),
     "weights": weights,
     "locality": locality,
     "many-tenants": many_tenants,
