@@ -2,13 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self, get_args
 
 from warmpod_proto.runtime.addresses import Address, Endpoint
 from warmpod_proto.runtime.settings import SWITCHES
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 MAX_RANKS = 256
+
+Role = Literal["prefill", "decode", "both"]
+"""A prefill pod only computes prompts for other pods. The others answer requests, split or whole."""
+ROLES: tuple[Role, ...] = get_args(Role)
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +33,14 @@ class PodSpec:
     """
     drain: bool = False
     """Whether it is to get no new work."""
+    role: Role = "both"
 
     METAVAR = "POD"
     SEPARATOR = r"(?i)[\s,]+(?=https?://)"
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads `http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,drain=true]`."""
+        """Reads `http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,role=ROLE][,drain=true]`."""
         url, *parts = (part.strip() for part in text.split(","))
         scheme, _, location = url.rstrip("/").removesuffix("/v1").partition("://")
         if (scheme := scheme.lower()) not in _DEFAULT_PORTS:
@@ -53,8 +58,12 @@ class PodSpec:
                 options[key] = int(value)
             elif key == "drain" and value.lower() in SWITCHES:
                 options[key] = SWITCHES[value.lower()]
+            elif key == "role" and value.lower() in ROLES:
+                options[key] = value.lower()
             else:
-                expected = f"events=ENDPOINT, replay=ENDPOINT, drain=true or ranks=1..{MAX_RANKS}"
+                expected = (
+                    f"events=ENDPOINT, replay=ENDPOINT, role={'|'.join(ROLES)}, drain=true or ranks=1..{MAX_RANKS}"
+                )
                 raise ValueError(f"expected {expected}, not {part!r}")
         address = Address.parse(location)
         for key in ("events", "replay"):

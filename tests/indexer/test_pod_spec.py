@@ -4,9 +4,9 @@ from warmpod_indexer.pods import PodSpec
 
 
 def test_a_pod_with_every_part():
-    pod = PodSpec.parse("http://[::1]:8000, events=tcp://[::1]:5557,replay=tcp://[::1]:5600,ranks=2")
+    pod = PodSpec.parse("http://[::1]:8000, events=tcp://[::1]:5557,replay=tcp://[::1]:5600,ranks=2, Role=Prefill")
     assert (pod.id, str(pod.events), str(pod.replay)) == ("[::1]:8000", "tcp://[::1]:5557", "tcp://[::1]:5600")
-    assert pod.ranks == 2
+    assert (pod.ranks, pod.role, PodSpec.parse("http://host").role) == (2, "prefill", "both")
 
 
 @pytest.mark.parametrize(
@@ -26,6 +26,7 @@ def test_a_base_url_from_an_openai_client_will_do(text, url):
         ("http://host:1,events=tcp://*:2", "needs a host, as in events=tcp://host:2"),
         ("http://host:1,events=tcp://host:2,replay=tcp://*:3", "replay=tcp://host:3"),
         ("http://host:1,drain=soon", "drain=true"),
+        ("http://host:1,role=encode", r"role=prefill\|decode\|both"),
         ("http://host:1,ranks=0", "ranks=1.."),
         ("http://host:1,ranks=2,ranks=3", "given twice"),
     ],

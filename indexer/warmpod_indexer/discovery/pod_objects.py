@@ -5,12 +5,20 @@ import ipaddress
 import msgspec
 
 from warmpod_indexer.discovery.settings import DiscoverySettings, highest_port
-from warmpod_indexer.pods import MAX_RANKS, PodSpec
+from warmpod_indexer.pods import MAX_RANKS, ROLES, PodSpec, Role
 from warmpod_proto.runtime.addresses import Address, Endpoint
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_proto.runtime.settings import SWITCHES
 
 log = ThrottledLog(__name__)
+
+# The values of the label llm-d.ai/role. A pod that only encodes media serves no request.
+_LLM_D_ROLES: dict[str, Role | None] = {
+    "prefill": "prefill",
+    "encode-prefill": "prefill",
+    "decode": "decode",
+    "encode": None,
+}
 
 
 class ObjectMeta(msgspec.Struct, rename="camel"):
@@ -20,6 +28,7 @@ class ObjectMeta(msgspec.Struct, rename="camel"):
     creation_timestamp: str
     deletion_timestamp: str | None = None
     annotations: dict[str, str] = {}
+    labels: dict[str, str] = {}
 
 
 class PodCondition(msgspec.Struct):
@@ -78,6 +87,8 @@ class ReadyPods:
         except ValueError:
             log.warning("Pod %s is left out: %r is not an IP address", pod.metadata.name, pod.status.pod_ip)
             return None
+        if (role := _role(pod)) is None:
+            return None
         settings = self._settings
         ranks = _annotation(pod, "ranks", MAX_RANKS) or settings.pod_ranks
 
@@ -92,7 +103,18 @@ class ReadyPods:
             ranks=ranks,
             instance=pod.metadata.uid,
             drain=_drains(pod),
+            role=role,
         )
+
+
+def _role(pod: PodObject) -> Role | None:
+    if (text := pod.metadata.annotations.get("warmpod/role")) is not None:
+        if role := next((role for role in ROLES if role == text.strip().lower()), None):
+            return role
+        log.warning(
+            "Pod %s: ignoring warmpod/role: expected prefill, decode or both, not %r", pod.metadata.name, text[:40]
+        )
+    return _LLM_D_ROLES.get(pod.metadata.labels.get("llm-d.ai/role", "").lower(), "both")
 
 
 def _drains(pod: PodObject) -> bool:

@@ -13,6 +13,7 @@ from warmpod_indexer.fleet.calls import EngineError
 from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Pod, PodListener
 from warmpod_indexer.fleet.routes import PodRoutes
+from warmpod_indexer.pods import Role
 
 log = logging.getLogger(__name__)
 
@@ -87,6 +88,12 @@ class DescriptionReader:
             self.given, self._pod.spec = replace(self.given, drain=drain), replace(self._pod.spec, drain=drain)
             log.info("pod %s %s", self._pod.id, "is draining" if drain else "takes requests again")
             self._notify(self._pod, Change.DRAIN)
+
+    def set_role(self, role: Role) -> None:
+        if role != self.given.role:
+            self.given, self._pod.spec = replace(self.given, role=role), replace(self._pod.spec, role=role)
+            log.info("pod %s now has the role %s", self._pod.id, role)
+            self._notify(self._pod, Change.ROLE)
 
     def _set_engine(self, engine: Engine) -> None:
         if engine != self._pod.engine:

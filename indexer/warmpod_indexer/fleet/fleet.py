@@ -163,9 +163,11 @@ class Fleet:
         # What is configured by hand wins over what is discovered.
         wanted = {spec.id: spec for listed in (*self._listed.values(), self._listed[_CONFIGURED]) for spec in listed}
         for pod_id, (monitor, _) in list(self._monitors.items()):
-            # A pod that only starts or stops draining keeps its index and its requests.
-            if (spec := wanted.get(pod_id)) and spec == replace(monitor.description.given, drain=spec.drain):
+            # A pod that only changes its role, or starts or stops draining, keeps its index and its requests.
+            spec = wanted.get(pod_id)
+            if spec and spec == replace(monitor.description.given, drain=spec.drain, role=spec.role):
                 monitor.description.set_drain(spec.drain)
+                monitor.description.set_role(spec.role)
             else:
                 self._remove(pod_id)
         for pod_id, spec in wanted.items():

@@ -44,6 +44,8 @@ class Change(Enum):
     """`spec` has other event endpoints or ranks than before."""
     DRAIN = auto()
     """`spec.drain` has changed."""
+    ROLE = auto()
+    """`spec.role` has changed."""
     LOAD = auto()
     EJECTED = auto()
     HEALTHY = auto()

@@ -14,7 +14,8 @@ from warmpod_proto.runtime.errors import UsageError
 class FleetSettings(DiscoverySettings):
     pod: Annotated[
         tuple[PodSpec, ...],
-        "A serving pod: http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,drain=true].",
+        "A serving pod: http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,role=prefill|decode|both]"
+        "[,drain=true].",
         "reloads",
     ] = ()
     engine_api_key_file: Annotated[Path | None, "File with the API key that engines ask for."] = None

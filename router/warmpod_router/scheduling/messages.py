@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from warmpod_indexer.engines.slots import SlotLayout
 from warmpod_indexer.keys import prompt_keys
-from warmpod_indexer.pods import EngineLoad
+from warmpod_indexer.pods import EngineLoad, Role
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodScore, PodState
 
@@ -142,9 +142,11 @@ class PodChanged(Struct, tag=True):
 
     pod: str
     pool: str
+    """The base model. With `role`, it names the pool."""
     block_sizes: dict[int, int | None]
     """By data-parallel rank, with None where the size is not known. Empty for a pod that has left."""
     slots: SlotLayout | None = None
+    role: Role = "both"
 
 
 class LoadMeasured(Struct, tag=True):

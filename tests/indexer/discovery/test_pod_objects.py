@@ -9,9 +9,10 @@ from warmpod_proto.runtime.errors import UsageError
 SETTINGS = DiscoverySettings(selector="app=vllm", pod_events_port=5557)
 
 
-def pod(uid="a", *, ip="10.0.0.1", phase="Running", created="2026-01-01T00:00:00Z", **annotations):
+def pod(uid="a", *, ip="10.0.0.1", phase="Running", created="2026-01-01T00:00:00Z", labels=(), **annotations):
     metadata = {"name": uid, "uid": uid, "resourceVersion": "1", "creationTimestamp": created}
     metadata["annotations"] = {f"warmpod/{name.replace('_', '-')}": value for name, value in annotations.items()}
+    metadata["labels"] = dict(labels)
     status = {"phase": phase, "podIP": ip, "conditions": [{"type": "Ready", "status": "True"}]}
     return msgspec.convert({"metadata": metadata, "status": status}, PodObject)
 
@@ -39,6 +40,24 @@ def test_an_annotation_drains_a_pod(text, drains):
     ready = ReadyPods(SETTINGS)
     ready.update(pod())
     assert (ready.update(pod(drain=text)), ready.specs()[0].drain) == (drains, drains)
+
+
+@pytest.mark.parametrize(
+    ("label", "annotations", "roles"),
+    [
+        (None, {}, ["both"]),
+        (None, {"role": " Prefill"}, ["prefill"]),
+        ("decode", {}, ["decode"]),
+        ("encode-prefill", {}, ["prefill"]),
+        ("prefill-decode", {}, ["both"]),
+        ("encode", {}, []),
+        ("prefill", {"role": "both"}, ["both"]),
+        ("prefill", {"role": "fast"}, ["prefill"]),
+    ],
+)
+def test_the_role_comes_from_the_annotation_or_else_from_the_label_of_llm_d(label, annotations, roles):
+    labels = {"llm-d.ai/role": label} if label else {}
+    assert [spec.role for spec in specs_of(pod(labels=labels, **annotations))] == roles
 
 
 def test_every_rank_needs_a_port():

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from warmpod_indexer.pods import Role
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.messages import PodChanged, SharedLoad, Usage
 from warmpod_router.scheduling.state.account import SeenPrefixes, TokenAccount
@@ -19,7 +20,8 @@ class Ledger:
         self.memory = PrefixMemory(block_size)
         self.account = TokenAccount()
         self._seen = SeenPrefixes(block_size)
-        self._pools: dict[str, Pool] = {}
+        self.pools: dict[tuple[str, Role], Pool] = {}
+        """By base model and role. Only those that have a pod."""
         self._meters: dict[Target, SpeedMeter] = {}
         self._with_peers: list[Target] = []
         self._choices = 0
@@ -32,7 +34,8 @@ class Ledger:
 
     def set_pod(self, change: PodChanged) -> list[Target]:
         """Returns the pod's targets, old and new. A pod that moves to another pool starts afresh."""
-        before, pool = self.pods.pop(change.pod, {}), self._pools.setdefault(change.pool, Pool())
+        name, before = (change.pool, change.role), self.pods.pop(change.pod, {})
+        pool = self.pools.get(name) or self.pools.setdefault(name, Pool(*name))
         kept = {rank: target for rank, target in before.items() if rank in change.block_sizes and target.pool is pool}
         for rank, block_size in change.block_sizes.items():
             if (target := kept.get(rank)) is None:
@@ -48,7 +51,7 @@ class Ledger:
             target.pool.targets -= 1
             self.memory.forget(target)
             del self._meters[target]
-        self._pools = {name: pool for name, pool in self._pools.items() if pool.targets}
+        self.pools = {name: pool for name, pool in self.pools.items() if pool.targets}
         return [*gone, *self.pods.get(change.pod, {}).values()]
 
     def note_chosen(self, target: Target) -> None:

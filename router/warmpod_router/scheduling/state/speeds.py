@@ -10,6 +10,8 @@ import itertools
 import math
 from collections import deque
 
+from warmpod_indexer.pods import Role
+
 STEP_TOKENS = 8192
 """The prompt tokens that an engine computes in one step."""
 ADAPTER_LOAD_WORK = 0.1
@@ -100,9 +102,10 @@ class Pace:
 
 
 class Pool:
-    """The pods that serve one model: what their requests and their speeds have lately been like."""
+    """The pods that serve one model in one role: what their requests and their speeds have lately been like."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: str = "", role: Role = "both") -> None:
+        self.model, self.role = model, role
         self.prompt_tokens = Mean(1000)
         self.new_tokens = Mean(1000)
         self.output_tokens = Mean(200)
