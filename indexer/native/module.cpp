@@ -1,6 +1,7 @@
 // The Python face of the native kernel. warmpod_indexer/kernel/twin.py documents it. The GIL is held throughout.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "batch.h"
@@ -141,8 +142,10 @@ struct SharedKeyTable {
     std::shared_ptr<KeyTable> key_table = std::make_shared<KeyTable>();
 };
 
-nb::dict match(const SharedKeyTable& shared, nb::handle keys) {
-    const std::vector<Edge> edges = shared.key_table->match(Buffer(keys).words());
+nb::dict match(const SharedKeyTable& shared, nb::handle keys, std::optional<std::vector<u32>> tables) {
+    const Buffer buffer(keys);
+    const KeyTable& key_table = *shared.key_table;
+    const std::vector<Edge> edges = tables ? key_table.match(buffer.words(), *tables) : key_table.match(buffer.words());
     nb::dict runs;
     for (auto edge = edges.begin(); edge != edges.end();) {
         const u32 table = edge->table;
@@ -151,6 +154,10 @@ nb::dict match(const SharedKeyTable& shared, nb::handle keys) {
         runs[nb::int_(table)] = positions;
     }
     return runs;
+}
+
+auto furthest(const SharedKeyTable& shared, nb::handle keys, size_t count, u64 seed) {
+    return shared.key_table->furthest(Buffer(keys).words(), count, seed);
 }
 
 void store(BlockTable& table, nb::handle hashes, nb::handle keys, nb::handle copies) {
@@ -186,7 +193,8 @@ NB_MODULE(_native, module) {
         .def(nb::init<>())
         .def_prop_ro("blocks", [](const SharedKeyTable& shared) { return shared.key_table->blocks(); })
         .def_prop_ro("keys", [](const SharedKeyTable& shared) { return shared.key_table->keys(); })
-        .def("match", match)
+        .def("match", match, "keys"_a, "tables"_a = nb::none())
+        .def("furthest", furthest)
         .def("tidy", [](SharedKeyTable& shared, size_t budget) { return shared.key_table->tidy(budget); });
 
     nb::class_<BlockTable>(module, "BlockTable")

@@ -1,6 +1,7 @@
 #include "table.h"
 
 #include <limits>
+#include <random>
 #include <stdexcept>
 
 namespace warmpod {
@@ -32,21 +33,66 @@ bool take_one(Counts& counts, u64 key) {
 
 }  // namespace
 
-std::vector<Edge> KeyTable::match(Words keys) const {
+std::vector<KeyTable::Segment> KeyTable::segments(Words keys) const {
     if (keys.size >= std::numeric_limits<u32>::max()) throw std::invalid_argument("too many keys");
-    std::vector<Edge> edges;
+    std::vector<Segment> segments;
     SetId before = 0;
     const auto step = [&](size_t position, SetId set) {
-        if (set == before) return;
-        holders_.for_each_difference(before, set, [&](u32 table) { edges.push_back({table, u32(position)}); });
-        before = set;
+        if (set != before) segments.push_back({u32(position), before = set});
     };
     pipelined(
         keys.size, [&](size_t at) { holders_by_key_.prefetch(keys[at]); },
         [&](size_t at) { step(at, holders_by_key_.get(keys[at])); });
     step(keys.size, 0);
+    return segments;
+}
+
+std::vector<Edge> KeyTable::match(Words keys) const {
+    std::vector<Edge> edges;
+    SetId before = 0;
+    for (const Segment& segment : segments(keys)) {
+        holders_.for_each_difference(before, segment.set, [&](u32 table) { edges.push_back({table, segment.start}); });
+        before = segment.set;
+    }
     std::stable_sort(edges.begin(), edges.end(), [](Edge a, Edge b) { return a.table < b.table; });
     return edges;
+}
+
+std::vector<Edge> KeyTable::match(Words keys, std::vector<u32> tables) const {
+    std::sort(tables.begin(), tables.end());
+    tables.erase(std::unique(tables.begin(), tables.end()), tables.end());
+    const std::vector<Segment> all = segments(keys);
+    std::vector<Edge> edges;
+    for (const u32 table : tables) {
+        bool inside = false;
+        for (const Segment& segment : all) {
+            if (table >= ids_ || holders_.contains(segment.set, table) == inside) continue;
+            edges.push_back({table, segment.start});
+            inside = !inside;
+        }
+    }
+    return edges;
+}
+
+std::pair<std::vector<u32>, u32> KeyTable::furthest(Words keys, size_t count, u64 seed) const {
+    const std::vector<Segment> all = segments(keys);
+    std::vector<u32> found, tied;
+    std::vector<bool> seen(ids_);
+    std::minstd_rand dice(seed);
+    // From the end: a table that differs between two segments and has not been seen has its last block in the earlier.
+    for (size_t at = all.size(); at-- > 1;) {
+        tied.clear();
+        holders_.for_each_difference(all[at].set, all[at - 1].set, [&](u32 table) {
+            if (!seen[table]) tied.push_back(table);
+        });
+        for (size_t drawn = 0; drawn < tied.size(); ++drawn) {
+            if (found.size() == count) return {found, all[at].start};
+            std::swap(tied[drawn], tied[drawn + dice() % (tied.size() - drawn)]);
+            found.push_back(tied[drawn]);
+            seen[tied[drawn]] = true;
+        }
+    }
+    return {found, 0};
 }
 
 bool KeyTable::tidy(size_t budget) {

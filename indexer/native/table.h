@@ -27,11 +27,20 @@ class KeyTable {
     size_t keys() const { return holders_by_key_.size(); }
     // Where each table's runs start and end, sorted by table and position.
     std::vector<Edge> match(Words keys) const;
+    std::vector<Edge> match(Words keys, std::vector<u32> tables) const;
+    std::pair<std::vector<u32>, u32> furthest(Words keys, size_t count, u64 seed) const;
     bool tidy(size_t budget);
 
   private:
     friend class BlockTable;
 
+    // The keys from `start` on have the same holders, up to the next segment. The last segment is empty.
+    struct Segment {
+        u32 start;
+        SetId set;
+    };
+
+    std::vector<Segment> segments(Words keys) const;
     u32 new_id();
     void list(Entries& entries, u64 key);
     void unlist(Entries& entries, u64 key);

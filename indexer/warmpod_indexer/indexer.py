@@ -41,8 +41,10 @@ class Indexer:
         self._fleet.unsubscribe(self._on_change)
         await self._streams.__aexit__(*failure)
 
-    async def score(self, prompt: Prompt, pods: Collection[str] | None = None) -> list[PodScore]:
-        if not (scores := self._index.score(prompt, pods)):
+    async def score(
+        self, prompt: Prompt, pods: Collection[str] | None = None, limit: int | None = None, also: Collection[str] = ()
+    ) -> list[PodScore]:
+        if not (scores := self._index.score(prompt, pods, limit, also)):
             self._look_for(prompt.model)
         return scores
 

@@ -42,8 +42,13 @@ class PodList(msgspec.Struct):
 
 
 class Scorer(Protocol):
-    async def score(self, prompt: Prompt, pods: Collection[str] | None = None) -> list[PodScore]:
-        """Best first. `pods` limits the answer to those ids. May raise `ScorerUnavailable`."""
+    async def score(
+        self, prompt: Prompt, pods: Collection[str] | None = None, limit: int | None = None, also: Collection[str] = ()
+    ) -> list[PodScore]:
+        """Best first, of all pods or of `pods`. May raise `ScorerUnavailable`.
+
+        With `limit`, only so many of the best pods are listed, and those in `also`.
+        """
 
     async def list_pods(self) -> list[PodStatus]:
         """May raise `ScorerUnavailable`."""

@@ -17,6 +17,7 @@ from warmpod_indexer.api.metrics import ApiMetrics
 from warmpod_indexer.api.scoring import Scoring, check_pod_count
 from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.prompt import MediaSpan, Prompt
+from warmpod_indexer.scores import PodFilter
 from warmpod_indexer.settings import IndexingSettings
 from warmpod_indexer.tokens import json_limits
 from warmpod_indexer.tokens.request import check_length
@@ -68,8 +69,9 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
 
     async def Score(self, request: pb.ScoreRequest, context: Context) -> pb.ScoreResponse:
         async with self._scoring_call(f"{SERVICE}/Score", context):
-            check_pod_count(len(request.pods))
-            scores = await self._scoring.score(await self._prompts(request.prompt), list(request.pods) or None)
+            check_pod_count(len(request.pods) + len(request.also_pods))
+            wanted = PodFilter(list(request.pods) or None, request.limit, list(request.also_pods))
+            scores = await self._scoring.score(await self._prompts(request.prompt), wanted)
             return scores_message(scores, request.packed)
 
     async def ListPods(self, request: pb.ListPodsRequest, context: Context) -> pb.ListPodsResponse:
@@ -93,7 +95,7 @@ class _Service(warmpod_pb2_grpc.IndexerServicer, llm_d_pb2_grpc.IndexerServiceSe
             check_pod_count(len(request.pod_identifiers))
             prompts = await self._prompts(pb.Prompt(model=request.model_name, text=request.prompt))
             if all(prompt.estimated for prompt, _ in prompts):
-                await self._scoring.score(prompts, None)  # Refuses it, unless no pod could have a score.
+                await self._scoring.score(prompts, PodFilter())  # Refuses it, unless no pod could have a score.
             best: dict[str, float] = {}
             # A pod holds blocks only in its own tokens, so its best score is that of its own group's prompt.
             for prompt in (prompt for prompt, _ in prompts if not prompt.estimated):

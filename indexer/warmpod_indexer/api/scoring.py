@@ -13,7 +13,7 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.keys import cut_token_ids
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import PodStatus, Scorer, ScorerUnavailable
-from warmpod_indexer.scores import PodScore, PodState, Scores
+from warmpod_indexer.scores import PodFilter, PodScore, PodState, Scores, best_pods
 from warmpod_indexer.settings import IndexingSettings
 from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.tokenizers import GroupPrompts, Tokenizers
@@ -35,6 +35,7 @@ class _PlainBody(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     prompt: tuple[()]
     cache_salt: str | None = None
     pods: list[str] | None = None
+    limit: int | None = None
 
 
 _decode_plain = msgspec.json.Decoder(_PlainBody).decode
@@ -59,7 +60,11 @@ class Scoring:
             self._ready_at = 0.0
         return time.monotonic() >= self._ready_at
 
-    async def read_prompts(self, body: bytes) -> tuple[GroupPrompts, list[str] | None]:
+    async def read_prompts(self, body: bytes) -> tuple[GroupPrompts, Collection[str] | None]:
+        prompts, wanted = await self.read_query(body)
+        return prompts, wanted.pods
+
+    async def read_query(self, body: bytes) -> tuple[GroupPrompts, PodFilter]:
         """At least one prompt, and the pod filter, of a `/v1/score` body. What cannot be tokenized is `estimated`."""
         if plain := self._read_plain(body):
             return [(plain[0], None)], plain[1]
@@ -70,14 +75,15 @@ class Scoring:
                 check_pod_count(len(pods))
             if pods is not None and not (isinstance(pods, list) and all(isinstance(pod, str) for pod in pods)):
                 raise ApiError(400, '`pods` must be a list of pod ids, such as ["10.0.0.5:8000"].', param="pods")
+            wanted = PodFilter(pods or None, _checked_limit(request.fields.get("limit")))
             if len(request.prompts) > 1:
                 raise ApiError(400, "`prompt` must be one prompt, not a batch.", param="prompt")
             prompts = await self._tokenizers.prompts(request, await self._base_model(request))
-        return prompts or [(Prompt(request.model, array("Q"), estimated=True), None)], pods or None
+        return prompts or [(Prompt(request.model, array("Q"), estimated=True), None)], wanted
 
-    async def score(self, prompts: GroupPrompts, pods: Collection[str] | None) -> Scores:
+    async def score(self, prompts: GroupPrompts, wanted: PodFilter) -> Scores:
         """Scores each pod with its group's prompt. A pod known only from its events gets the first prompt."""
-        scores = await self._scores(prompts[0][0], pods)
+        scores = await self._scores(prompts[0][0], wanted if len(prompts) == 1 else PodFilter(wanted.pods))
         exact = [prompt for prompt, _ in prompts if not prompt.estimated]
         if not exact and any(score.state is not PodState.ESTIMATED for score in scores):
             # An answer of no hits would be a silent wrong one.
@@ -91,10 +97,12 @@ class Scoring:
             for prompt, group in prompts[1:]:
                 own = {score.pod for score in scores}.intersection(group or ())
                 scores = [score for score in scores if score.pod not in own]
-                scores += await self._scores(prompt, own) if own else []
+                scores += await self._scores(prompt, PodFilter(own)) if own else []
             guessed = {pod for prompt, group in prompts if prompt.estimated for pod in group or ()}
             scores = [replace(score, state=PodState.ESTIMATED) if score.pod in guessed else score for score in scores]
             scores.sort(key=lambda score: -score.cached_tokens)
+        if wanted.limit and len(prompts) > 1:
+            scores = best_pods(scores, wanted.limit, wanted.also)
         return Scores(len(exact[0].tokens) if exact else 0, scores)
 
     async def pods(self) -> list[PodStatus]:
@@ -103,13 +111,13 @@ class Scoring:
         except ScorerUnavailable as error:
             raise _unavailable(error) from None
 
-    async def _scores(self, prompt: Prompt, pods: Collection[str] | None) -> list[PodScore]:
+    async def _scores(self, prompt: Prompt, wanted: PodFilter) -> list[PodScore]:
         try:
-            return await self._scorer.score(prompt, pods)
+            return await self._scorer.score(prompt, *wanted)
         except ScorerUnavailable as error:
             raise _unavailable(error) from None
 
-    def _read_plain(self, body: bytes) -> tuple[Prompt, list[str] | None] | None:
+    def _read_plain(self, body: bytes) -> tuple[Prompt, PodFilter] | None:
         """None for any other body, and for a faulty one: the full reader takes those, and names the fault."""
         if len(body) > _LARGEST_PLAIN_BODY or (cut := cut_token_ids(body)) is None:
             return None
@@ -122,7 +130,8 @@ class Scoring:
         if not plain.model or may_name_an_adapter or not 0 < len(tokens) <= self._settings.max_prompt_tokens:
             return None
         check_pod_count(len(plain.pods or ()))
-        return Prompt(plain.model, tokens, plain.cache_salt or None), plain.pods or None
+        wanted = PodFilter(plain.pods or None, _checked_limit(plain.limit))
+        return Prompt(plain.model, tokens, plain.cache_salt or None), wanted
 
     async def _base_model(self, request: InferenceRequest) -> str | None:
         """Whose tokenizer to use for an adapter that only events tell of."""
@@ -138,6 +147,14 @@ class Scoring:
 def check_pod_count(count: int) -> None:
     if count > _MAX_NAMED_PODS:
         raise ApiError(400, f"`pods` names at most {_MAX_NAMED_PODS:,} pods. Leave it out for all.", param="pods")
+
+
+def _checked_limit(limit: object) -> int | None:
+    if limit is None:
+        return None
+    if type(limit) is not int or limit < 0:
+        raise ApiError(400, "`limit` must be a whole number of pods. Leave it out for all.", param="limit")
+    return min(limit, _MAX_NAMED_PODS)
 
 
 def _unavailable(error: ScorerUnavailable) -> ApiError:

@@ -55,15 +55,16 @@ class AsyncClient:
         messages: Messages | None = None,
         cache_salt: str | None = None,
         pods: Collection[str] | None = None,
+        limit: int | None = None,
         **fields: Any,
     ) -> Scores:
         """See `Client.score`."""
-        query, server = Query(model, prompt, messages, cache_salt, pods, fields), self._server
+        query, server = Query(model, prompt, messages, cache_salt, pods, fields, limit), self._server
         if not server.is_grpc:
-            return await self._http("/v1/score", query.http(), Scores)
+            return query.limited(await self._http("/v1/score", query.http(), Scores))
         with server.errors():
             answer = await self._connected().Score(query.grpc(), timeout=server.timeout, metadata=server.metadata)
-        return read_packed_scores(answer)
+        return query.limited(read_packed_scores(answer))
 
     async def pods(self) -> list[PodStatus]:
         """See `Client.pods`."""

@@ -57,18 +57,21 @@ class Client:
         messages: Messages | None = None,
         cache_salt: str | None = None,
         pods: Collection[str] | None = None,
+        limit: int | None = None,
         **fields: Any,
     ) -> Scores:
         """Scores text, token ids or a chat, for a base model or an adapter.
 
-        `pods` limits the answer, unless it is empty. `fields` are further keys of the body, such as `tools`, a
-        Messages request's `system`, or a Responses request's `input` in place of `prompt` and `messages`.
+        `pods` narrows the answer, unless it is empty, and `limit` keeps only so many of the best pods. `fields` are
+        further keys of the body, such as `tools`, a Messages request's `system`, or a Responses request's `input` in
+        place of `prompt` and `messages`.
         """
-        query, server = Query(model, prompt, messages, cache_salt, pods, fields), self._server
+        query, server = Query(model, prompt, messages, cache_salt, pods, fields, limit), self._server
         if self._stub is None:
-            return self._http("/v1/score", query.http(), Scores)
+            return query.limited(self._http("/v1/score", query.http(), Scores))
         with server.errors():
-            return read_packed_scores(self._stub.Score(query.grpc(), timeout=server.timeout, metadata=server.metadata))
+            answer = self._stub.Score(query.grpc(), timeout=server.timeout, metadata=server.metadata)
+        return query.limited(read_packed_scores(answer))
 
     def pods(self) -> list[PodStatus]:
         """Every rank of every known pod."""

@@ -12,6 +12,7 @@ import grpc
 import msgspec
 
 from warmpod_indexer.api.messages import STATUS_CODES, pack_ids
+from warmpod_indexer.scores import Scores, best_pods
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.connections import describe
 from warmpod_proto.runtime.rpc import bearer
@@ -93,7 +94,11 @@ class Query:
         cache_salt: str | None,
         pods: Collection[str] | None,
         fields: Mapping[str, Any],
+        limit: int | None = None,
     ) -> None:
+        if limit is not None and not 0 <= operator.index(limit) < 2**32:
+            raise ValueError("limit must be a whole number of pods")
+        self._limit = int(limit or 0)
         if sum(content is not None for content in (prompt, messages, fields.get("input"))) != 1:
             raise ValueError("give either prompt or messages, or a Responses request's input")
         if isinstance(pods, str):
@@ -107,7 +112,7 @@ class Query:
         self._body = {**fields, "model": model, **content} | ({"cache_salt": cache_salt} if cache_salt else {})
 
     def http(self) -> bytes:
-        return msgspec.json.encode(self._body | {"pods": self._pods})
+        return msgspec.json.encode(self._body | {"pods": self._pods} | ({"limit": self._limit} if self._limit else {}))
 
     def grpc(self) -> pb.ScoreRequest:
         prompt = pb.Prompt(model=self._body["model"], cache_salt=self._body.get("cache_salt", ""))
@@ -120,4 +125,8 @@ class Query:
                 prompt.packed_token_ids = pack_ids(self._prompt)
             except OverflowError:
                 raise ClientError(400, "Token ids must be whole numbers from 0 to 2**64 - 1.") from None
-        return pb.ScoreRequest(prompt=prompt, pods=self._pods, packed=True)
+        return pb.ScoreRequest(prompt=prompt, pods=self._pods, packed=True, limit=self._limit)
+
+    def limited(self, answer: Scores) -> Scores:
+        """An older server ignores `limit`."""
+        return Scores(answer.prompt_tokens, best_pods(answer.pods, self._limit)) if self._limit else answer

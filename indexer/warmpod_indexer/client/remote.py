@@ -16,7 +16,7 @@ from warmpod_indexer.discovery.dns import follow_name
 from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import PodStatus, ScorerUnavailable
-from warmpod_indexer.scores import PodScore
+from warmpod_indexer.scores import PodScore, best_pods
 from warmpod_indexer.settings import RemoteSettings
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.logs import ThrottledLog
@@ -69,17 +69,23 @@ class RemoteScorer:
     def ready(self) -> bool:
         return any(replica.state is ReplicaState.READY for replica in self._replicas)
 
-    async def score(self, prompt: Prompt, pods: Collection[str] | None = None) -> list[PodScore]:
+    async def score(
+        self, prompt: Prompt, pods: Collection[str] | None = None, limit: int | None = None, also: Collection[str] = ()
+    ) -> list[PodScore]:
         if pods is not None and not pods:
             return []
-        request = pb.ScoreRequest(prompt=prompt_message(prompt), pods=pods, packed=True)
+        request = pb.ScoreRequest(
+            prompt=prompt_message(prompt), pods=pods, packed=True, limit=limit or 0, also_pods=also
+        )
         span = current_span()
         metadata = (*self._metadata, ("traceparent", span.traceparent)) if span else self._metadata
         answer = await self._ask(
             lambda replica, left: replica.stub.Score(request, timeout=left, metadata=metadata),
             self._settings.indexer_timeout,
         )
-        return read_packed_scores(answer).pods
+        scores = read_packed_scores(answer).pods
+        # An older indexer ignores the limit.
+        return best_pods(scores, limit, also) if limit and len(scores) > limit + len(also) else scores
 
     async def list_pods(self) -> list[PodStatus]:
         answer = await self._ask(

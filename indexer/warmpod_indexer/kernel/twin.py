@@ -1,5 +1,6 @@
 """The native module's plain twin: its specification, its test oracle, and the fallback where no compiler exists."""
 
+import random
 import re
 from array import array
 from collections import Counter
@@ -199,10 +200,11 @@ class KeyTable:
     def keys(self) -> int:
         return len(self._holders)
 
-    def match(self, keys: Packed) -> dict[int, list[int]]:
+    def match(self, keys: Packed, tables: Sequence[int] | None = None) -> dict[int, list[int]]:
         """For each table that holds any of `keys`, its id and the runs that it holds: start, end, start, end...
 
-        Retired tables may be listed until they are purged. Their ids are not given out again before then.
+        `tables` names the only ids to look at. Retired tables may be listed until they are purged. Their ids are not
+        given out again before then.
         """
         edges: dict[int, list[int]] = {}
         before: set[int] = set()
@@ -212,7 +214,16 @@ class KeyTable:
                 for table in holders ^ before:
                     edges.setdefault(table, []).append(position)
                 before = set(holders)
-        return edges
+        return edges if tables is None else {table: edges[table] for table in tables if table in edges}
+
+    def furthest(self, keys: Packed, count: int, seed: int) -> tuple[list[int], int]:
+        """The `count` tables whose last runs end latest, and the latest end among the others, or 0.
+
+        `seed` draws lots among ties, though not the same lots as in the native module.
+        """
+        draw = random.Random(seed).random
+        ends = sorted(((runs[-1], draw(), table) for table, runs in self.match(keys).items()), reverse=True)
+        return [table for _, _, table in ends[:count]], ends[count][0] if len(ends) > count else 0
 
     def tidy(self, budget: int) -> bool:
         """Purges about `budget` blocks of retired tables, and tells whether any are left."""

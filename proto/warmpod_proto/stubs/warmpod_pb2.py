@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmpod_proto/stubs/warmpod.proto\x12\nwarmpod.v1\"\xc3\x01\n\x06Prompt\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x14.warmpod.v1.TokenIdsH\x00\x12\x1a\n\x10packed_token_ids\x18\x03 \x01(\x0cH\x00\x12\x0e\n\x04text\x18\x04 \x01(\tH\x00\x12\x0e\n\x04\x62ody\x18\x05 \x01(\tH\x00\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12$\n\x05media\x18\x07 \x03(\x0b\x32\x15.warmpod.v1.MediaSpanB\t\n\x07\x63ontent\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x04\"?\n\tMediaSpan\x12\x12\n\nidentifier\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\"P\n\x0cScoreRequest\x12\"\n\x06prompt\x18\x01 \x01(\x0b\x32\x12.warmpod.v1.Prompt\x12\x0c\n\x04pods\x18\x02 \x03(\t\x12\x0e\n\x06packed\x18\x03 \x01(\x08\"_\n\rScoreResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\"\n\x04pods\x18\x02 \x03(\x0b\x32\x14.warmpod.v1.PodScore\x12\x13\n\x0bpacked_pods\x18\x03 \x01(\x0c\"\xd9\x01\n\x08PodScore\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12.\n\x05tiers\x18\x04 \x03(\x0b\x32\x1f.warmpod.v1.PodScore.TiersEntry\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.warmpod.v1.PodState\x12\x10\n\x03seq\x18\x06 \x01(\x04H\x00\x88\x01\x01\x1a,\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\x06\n\x04_seq\"\x11\n\x0fListPodsRequest\"7\n\x10ListPodsResponse\x12#\n\x04pods\x18\x01 \x03(\x0b\x32\x15.warmpod.v1.PodStatus\"\xa8\x02\n\tPodStatus\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12#\n\x05state\x18\x03 \x01(\x0e\x32\x14.warmpod.v1.PodState\x12\x10\n\x03seq\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x14\n\x07healthy\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x0e\n\x06models\x18\x06 \x03(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x07 \x03(\t\x12\x0e\n\x06\x62locks\x18\x08 \x01(\x04\x12\x17\n\nblock_size\x18\t \x01(\x04H\x02\x88\x01\x01\x12\x0e\n\x06\x65ngine\x18\n \x01(\t\x12\x16\n\x0e\x65ngine_version\x18\x0b \x01(\t\x12\r\n\x05\x63\x61use\x18\x14 \x01(\t\x12\x0e\n\x06remedy\x18\x15 \x01(\tB\x06\n\x04_seqB\n\n\x08_healthyB\r\n\x0b_block_size\"Z\n\rReportRequest\x12\"\n\x06routed\x18\x01 \x03(\x0b\x32\x12.warmpod.v1.Routed\x12%\n\x08outcomes\x18\x02 \x03(\x0b\x32\x13.warmpod.v1.Outcome\"G\n\x06Routed\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\"\n\x06prompt\x18\x03 \x01(\x0b\x32\x12.warmpod.v1.Prompt\"W\n\x07Outcome\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x18\n\x10predicted_tokens\x18\x03 \x01(\x04\x12\x17\n\x0freported_tokens\x18\x04 \x01(\x04\"\x10\n\x0eReportResponse*\x84\x01\n\x08PodState\x12\x19\n\x15POD_STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPOD_STATE_EXACT\x10\x01\x12\x18\n\x14POD_STATE_RECOVERING\x10\x02\x12\x15\n\x11POD_STATE_PARTIAL\x10\x03\x12\x17\n\x13POD_STATE_ESTIMATED\x10\x04\x32\xcf\x01\n\x07Indexer\x12<\n\x05Score\x12\x18.warmpod.v1.ScoreRequest\x1a\x19.warmpod.v1.ScoreResponse\x12\x45\n\x08ListPods\x12\x1b.warmpod.v1.ListPodsRequest\x1a\x1c.warmpod.v1.ListPodsResponse\x12?\n\x06Report\x12\x19.warmpod.v1.ReportRequest\x1a\x1a.warmpod.v1.ReportResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!warmpod_proto/stubs/warmpod.proto\x12\nwarmpod.v1\"\xc3\x01\n\x06Prompt\x12\r\n\x05model\x18\x01 \x01(\t\x12)\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x14.warmpod.v1.TokenIdsH\x00\x12\x1a\n\x10packed_token_ids\x18\x03 \x01(\x0cH\x00\x12\x0e\n\x04text\x18\x04 \x01(\tH\x00\x12\x0e\n\x04\x62ody\x18\x05 \x01(\tH\x00\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12$\n\x05media\x18\x07 \x03(\x0b\x32\x15.warmpod.v1.MediaSpanB\t\n\x07\x63ontent\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x04\"?\n\tMediaSpan\x12\x12\n\nidentifier\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12\x0e\n\x06length\x18\x03 \x01(\r\"r\n\x0cScoreRequest\x12\"\n\x06prompt\x18\x01 \x01(\x0b\x32\x12.warmpod.v1.Prompt\x12\x0c\n\x04pods\x18\x02 \x03(\t\x12\x0e\n\x06packed\x18\x03 \x01(\x08\x12\r\n\x05limit\x18\x04 \x01(\r\x12\x11\n\talso_pods\x18\x05 \x03(\t\"_\n\rScoreResponse\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\"\n\x04pods\x18\x02 \x03(\x0b\x32\x14.warmpod.v1.PodScore\x12\x13\n\x0bpacked_pods\x18\x03 \x01(\x0c\"\xd9\x01\n\x08PodScore\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12.\n\x05tiers\x18\x04 \x03(\x0b\x32\x1f.warmpod.v1.PodScore.TiersEntry\x12#\n\x05state\x18\x05 \x01(\x0e\x32\x14.warmpod.v1.PodState\x12\x10\n\x03seq\x18\x06 \x01(\x04H\x00\x88\x01\x01\x1a,\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\x06\n\x04_seq\"\x11\n\x0fListPodsRequest\"7\n\x10ListPodsResponse\x12#\n\x04pods\x18\x01 \x03(\x0b\x32\x15.warmpod.v1.PodStatus\"\xa8\x02\n\tPodStatus\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12#\n\x05state\x18\x03 \x01(\x0e\x32\x14.warmpod.v1.PodState\x12\x10\n\x03seq\x18\x04 \x01(\x04H\x00\x88\x01\x01\x12\x14\n\x07healthy\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x0e\n\x06models\x18\x06 \x03(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x07 \x03(\t\x12\x0e\n\x06\x62locks\x18\x08 \x01(\x04\x12\x17\n\nblock_size\x18\t \x01(\x04H\x02\x88\x01\x01\x12\x0e\n\x06\x65ngine\x18\n \x01(\t\x12\x16\n\x0e\x65ngine_version\x18\x0b \x01(\t\x12\r\n\x05\x63\x61use\x18\x14 \x01(\t\x12\x0e\n\x06remedy\x18\x15 \x01(\tB\x06\n\x04_seqB\n\n\x08_healthyB\r\n\x0b_block_size\"Z\n\rReportRequest\x12\"\n\x06routed\x18\x01 \x03(\x0b\x32\x12.warmpod.v1.Routed\x12%\n\x08outcomes\x18\x02 \x03(\x0b\x32\x13.warmpod.v1.Outcome\"G\n\x06Routed\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\"\n\x06prompt\x18\x03 \x01(\x0b\x32\x12.warmpod.v1.Prompt\"W\n\x07Outcome\x12\x0b\n\x03pod\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x18\n\x10predicted_tokens\x18\x03 \x01(\x04\x12\x17\n\x0freported_tokens\x18\x04 \x01(\x04\"\x10\n\x0eReportResponse*\x84\x01\n\x08PodState\x12\x19\n\x15POD_STATE_UNSPECIFIED\x10\x00\x12\x13\n\x0fPOD_STATE_EXACT\x10\x01\x12\x18\n\x14POD_STATE_RECOVERING\x10\x02\x12\x15\n\x11POD_STATE_PARTIAL\x10\x03\x12\x17\n\x13POD_STATE_ESTIMATED\x10\x04\x32\xcf\x01\n\x07Indexer\x12<\n\x05Score\x12\x18.warmpod.v1.ScoreRequest\x1a\x19.warmpod.v1.ScoreResponse\x12\x45\n\x08ListPods\x12\x1b.warmpod.v1.ListPodsRequest\x1a\x1c.warmpod.v1.ListPodsResponse\x12?\n\x06Report\x12\x19.warmpod.v1.ReportRequest\x1a\x1a.warmpod.v1.ReportResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,8 +33,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PODSCORE_TIERSENTRY']._loaded_options = None
   _globals['_PODSCORE_TIERSENTRY']._serialized_options = b'8\001'
-  _globals['_PODSTATE']._serialized_start=1384
-  _globals['_PODSTATE']._serialized_end=1516
+  _globals['_PODSTATE']._serialized_start=1418
+  _globals['_PODSTATE']._serialized_end=1550
   _globals['_PROMPT']._serialized_start=50
   _globals['_PROMPT']._serialized_end=245
   _globals['_TOKENIDS']._serialized_start=247
@@ -42,27 +42,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEDIASPAN']._serialized_start=272
   _globals['_MEDIASPAN']._serialized_end=335
   _globals['_SCOREREQUEST']._serialized_start=337
-  _globals['_SCOREREQUEST']._serialized_end=417
-  _globals['_SCORERESPONSE']._serialized_start=419
-  _globals['_SCORERESPONSE']._serialized_end=514
-  _globals['_PODSCORE']._serialized_start=517
-  _globals['_PODSCORE']._serialized_end=734
-  _globals['_PODSCORE_TIERSENTRY']._serialized_start=682
-  _globals['_PODSCORE_TIERSENTRY']._serialized_end=726
-  _globals['_LISTPODSREQUEST']._serialized_start=736
-  _globals['_LISTPODSREQUEST']._serialized_end=753
-  _globals['_LISTPODSRESPONSE']._serialized_start=755
-  _globals['_LISTPODSRESPONSE']._serialized_end=810
-  _globals['_PODSTATUS']._serialized_start=813
-  _globals['_PODSTATUS']._serialized_end=1109
-  _globals['_REPORTREQUEST']._serialized_start=1111
-  _globals['_REPORTREQUEST']._serialized_end=1201
-  _globals['_ROUTED']._serialized_start=1203
-  _globals['_ROUTED']._serialized_end=1274
-  _globals['_OUTCOME']._serialized_start=1276
-  _globals['_OUTCOME']._serialized_end=1363
-  _globals['_REPORTRESPONSE']._serialized_start=1365
-  _globals['_REPORTRESPONSE']._serialized_end=1381
-  _globals['_INDEXER']._serialized_start=1519
-  _globals['_INDEXER']._serialized_end=1726
+  _globals['_SCOREREQUEST']._serialized_end=451
+  _globals['_SCORERESPONSE']._serialized_start=453
+  _globals['_SCORERESPONSE']._serialized_end=548
+  _globals['_PODSCORE']._serialized_start=551
+  _globals['_PODSCORE']._serialized_end=768
+  _globals['_PODSCORE_TIERSENTRY']._serialized_start=716
+  _globals['_PODSCORE_TIERSENTRY']._serialized_end=760
+  _globals['_LISTPODSREQUEST']._serialized_start=770
+  _globals['_LISTPODSREQUEST']._serialized_end=787
+  _globals['_LISTPODSRESPONSE']._serialized_start=789
+  _globals['_LISTPODSRESPONSE']._serialized_end=844
+  _globals['_PODSTATUS']._serialized_start=847
+  _globals['_PODSTATUS']._serialized_end=1143
+  _globals['_REPORTREQUEST']._serialized_start=1145
+  _globals['_REPORTREQUEST']._serialized_end=1235
+  _globals['_ROUTED']._serialized_start=1237
+  _globals['_ROUTED']._serialized_end=1308
+  _globals['_OUTCOME']._serialized_start=1310
+  _globals['_OUTCOME']._serialized_end=1397
+  _globals['_REPORTRESPONSE']._serialized_start=1399
+  _globals['_REPORTRESPONSE']._serialized_end=1415
+  _globals['_INDEXER']._serialized_start=1553
+  _globals['_INDEXER']._serialized_end=1760
 # @@protoc_insertion_point(module_scope)

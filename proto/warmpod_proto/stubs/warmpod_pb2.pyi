@@ -148,13 +148,21 @@ class ScoreRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     PODS_FIELD_NUMBER: _builtins.int
     PACKED_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    ALSO_PODS_FIELD_NUMBER: _builtins.int
     packed: _builtins.bool
     """Answer in `packed_pods`, which is much cheaper to make and to read in a large fleet."""
+    limit: _builtins.int
+    """List only so many of the best pods, each with all its ranks. Lots are drawn among ties. 0 means no limit."""
     @_builtins.property
     def prompt(self) -> Global___Prompt: ...
     @_builtins.property
     def pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Pod ids. Empty means every pod."""
+
+    @_builtins.property
+    def also_pods(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """With `limit`: pods to list besides, such as those that the caller knows to be idle."""
 
     def __init__(
         self,
@@ -162,10 +170,12 @@ class ScoreRequest(_message.Message):
         prompt: Global___Prompt | None = ...,
         pods: _abc.Iterable[_builtins.str] | None = ...,
         packed: _builtins.bool = ...,
+        limit: _builtins.int = ...,
+        also_pods: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["packed", b"packed", "pods", b"pods", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["also_pods", b"also_pods", "limit", b"limit", "packed", b"packed", "pods", b"pods", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

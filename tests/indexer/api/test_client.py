@@ -110,3 +110,13 @@ async def test_misuse_is_caught_before_any_call(kind):
             await done(client.score("demo", TEXT, pods="a:1"))
         with pytest.raises(TypeError):
             await done(client.score("demo", [1.5]))
+
+
+async def test_a_limit_keeps_the_best_pods(client):
+    for prompt in (TEXT, list(TEXT.encode())):
+        whole = (await done(client.score("demo", prompt))).pods
+        for limit in (1, 2, 3, 2**32 - 1):
+            assert (await done(client.score("demo", prompt, limit=limit))).pods == whole[:limit]
+    assert [pod.pod for pod in (await done(client.score("demo", TEXT, pods=["a:1", "c:1"], limit=1))).pods] == ["a:1"]
+    with pytest.raises(ValueError, match="limit"):
+        await done(client.score("demo", TEXT, limit=-1))

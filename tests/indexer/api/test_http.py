@@ -145,3 +145,13 @@ def test_a_list_of_too_many_pods_is_refused(prompt):
         for client in (indexer.wait().client, Client(indexer.grpc)):
             with client, pytest.raises(ClientError, match="at most 65,536 pods"):
                 client.score("m", prompt, pods=["a"] * 65_537)
+
+
+@pytest.mark.parametrize("prompt", ["The quick brown fox!", list(b"The quick brown fox!")])
+def test_a_limit_is_a_whole_number_of_pods(indexer, prompt):
+    for limit, count in ((1, 1), (0, 3), (None, 3), (10**30, 3)):
+        _, answer = indexer.call("POST", "/v1/score", {"model": "demo", "prompt": prompt, "limit": limit})
+        assert [pod["pod"] for pod in answer["pods"]] == ["b:1", "a:1", "c:1"][:count]
+    for limit in (-1, 1.5, "2", True):
+        status, answer = indexer.call("POST", "/v1/score", {"model": "demo", "prompt": prompt, "limit": limit})
+        assert (status, answer["error"]["param"]) == (400, "limit")

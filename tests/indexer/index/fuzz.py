@@ -93,6 +93,8 @@ def fuzz(native, seed, rounds):
             if isinstance(step, recordings.Probe):
                 assert all(0 <= score.cached_tokens <= len(step.prompt.tokens) for score in index.score(step.prompt))
                 index.llm_d_scores(step.prompt)
+                best, whole = index.score(step.prompt, limit=1), index.score(step.prompt)
+                assert [score.cached_tokens for score in best] == [score.cached_tokens for score in whole[:1]]
                 continue
             reshaped, damaged = reshape(rng, step.payload), damage(rng, step.payload, _TAGS)
             assert split(native, unterminated(reshaped)) == split(twin, reshaped), reshaped

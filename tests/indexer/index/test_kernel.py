@@ -119,6 +119,12 @@ class Side:
             return table.remove(hashes)
         if action == "match":
             runs = self.key_table.match(keys)
+            some = [other.id for other in self.tables[number::3]] * 2 + [2**31 + 1]
+            assert self.key_table.match(keys, some) == {id: runs[id] for id in some if id in runs}
+            furthest, next_end = self.key_table.furthest(keys, number, len(keys))
+            ends = sorted((edges[-1] for edges in runs.values()), reverse=True)
+            assert len(set(furthest)) == len(furthest)
+            assert ([runs[id][-1] for id in furthest], next_end) == (ends[:number], [*ends[number:], 0][0])
             return [runs.get(other.id) for other in self.tables], self.module.keys_of([table], hashes)
         dump = table.dump()
         table.retire()
