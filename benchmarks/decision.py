@@ -23,6 +23,7 @@ def microseconds_per_request(policy, pod_count, requests):
     pods = dict.fromkeys(f"10.0.{number // 256}.{number % 256}:8000" for number in range(pod_count))
     scheduler = FleetScheduler(policy, 0, lambda leg: leg.subset or pods, 16, seed=0)
     scores = [PodScore(pod, 0, SHARED_TOKENS, {"gpu": SHARED_TOKENS}, PodState.EXACT, 1) for pod in pods]
+    by_pod = {score.pod: score for score in scores}
     for pod in pods:
         scheduler.handle(PodChanged(pod, "model", {0: None}), 0.0)
     now, spent = 0.0, 0.0
@@ -34,7 +35,10 @@ def microseconds_per_request(policy, pod_count, requests):
         subset = None if offered is scores else frozenset([offered[0].pod])
         started = time.process_time()
         prompt = KeyedPrompt.of(Prompt("model", tokens), "model", None, 16)
-        scheduler.handle(Submit(leg=leg, prompt=prompt, scores=offered, subset=subset, stream=True), now)
+        request = Submit(leg=leg, prompt=prompt, scores=offered, subset=subset, stream=True)
+        if (wanted := scheduler.pods_to_score(request)).limit:
+            request.scores = dice.sample(scores, wanted.limit) + [by_pod[pod] for pod in wanted.also]
+        scheduler.handle(request, now)
         scheduler.handle(FirstToken(leg), now + 0.6)
         if offered is scores:
             scheduler.handle(Finished(leg - len(filling), Usage(TOKENS, 200, SHARED_TOKENS)), now)

@@ -15,7 +15,7 @@ from warmpod.simulate.traffic import Traffic
 from warmpod_indexer.index import Index, PodCache
 from warmpod_indexer.pods import ServedModels
 from warmpod_indexer.prompt import Prompt
-from warmpod_indexer.scores import PodScore, PodState
+from warmpod_indexer.scores import PodFilter, PodScore, PodState
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.messages import Assignment, KeyedPrompt, Message, Rescore, Submit, Usage
 from warmpod_router.scheduling.policies import PolicyName
@@ -46,7 +46,7 @@ class Simulation:
         self._setup, self._policy = setup, policy
         self._arrivals, self._shares = traffic.arrivals, traffic.shares()
         self._dice = random.Random(setup.seed)
-        self._index = Index()
+        self._index = Index(seed=setup.seed)
         self._pods: dict[str, SimulatedPod] = {}
         self._wake_at: dict[FleetScheduler, float] = {}
         self._in_system: dict[int, tuple[BlockedRequest, float]] = {}
@@ -109,10 +109,11 @@ class Simulation:
         self._in_system[number] = request, self.clock.now
         self._keep_polling()
         keyed = KeyedPrompt(request.prompt_tokens, request.keys[: request.reusable_blocks].tobytes(), False, True)
-        scores, stream = self._score(request), self._setup.stream
-        submit = Submit(leg=number, adapter=arrival.adapter, prompt=keyed, scores=scores, stream=stream)
+        submit = Submit(leg=number, adapter=arrival.adapter, prompt=keyed, stream=self._setup.stream)
         submit.tenant = self._shares.get(arrival.tenant)
-        self._tell(self._dice.choice(self.routers), submit)
+        router = self._dice.choice(self.routers)
+        submit.scores = self._score(request, router.pods_to_score(submit))
+        self._tell(router, submit)
 
     def _tallies(self, number: int) -> list[RunTotals]:
         share = self._shares.get(self._arrivals[number].tenant)
@@ -123,9 +124,9 @@ class Simulation:
         if (turn := self._next_turn.get(number)) is not None:
             self.clock.at(self.clock.now + self._arrivals[turn].think_seconds / self._setup.speed, self._arrive, turn)
 
-    def _score(self, request: BlockedRequest, pods: list[str] | None = None) -> list[PodScore]:
+    def _score(self, request: BlockedRequest, wanted: PodFilter) -> list[PodScore]:
         prompt = Prompt(request.arrival.adapter or MODEL, request.ids[: request.reusable_blocks + 1])
-        scores, size = self._index.score(prompt, pods), self._block_size
+        scores, size = self._index.score(prompt, *wanted), self._block_size
         for at, score in enumerate(scores):
             if tokens := score.cached_tokens * size:
                 scores[at] = PodScore(score.pod, score.rank, tokens, {"gpu": tokens}, score.state, score.seq)
@@ -173,7 +174,7 @@ class Simulation:
 
     def _rescore(self, router: FleetScheduler, asked: Rescore) -> None:
         if present := self._in_system.get(asked.leg):
-            self._tell(router, messages.Rescored(asked.leg, self._score(present[0], [asked.pod])))
+            self._tell(router, messages.Rescored(asked.leg, self._score(present[0], PodFilter([asked.pod]))))
 
     def _publish(self, cache: PodCache, payload: bytes) -> None:
         self.clock.at(self.clock.now + self._setup.event_delay_ms / 1000, self._apply, cache, payload)

@@ -1,6 +1,5 @@
 """What each pod has of one request's prompt, from the index and from the router's own memory."""
 
-import itertools
 import random
 from array import array
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -11,15 +10,11 @@ from msgspec.structs import replace
 
 from warmpod_indexer.scores import PodScore, PodState
 from warmpod_router.scheduling.messages import Submit
+from warmpod_router.scheduling.shortlist import SMALL_FLEET, draw_shortlist
 from warmpod_router.scheduling.state.memory import PrefixMemory
 from warmpod_router.scheduling.state.prefix_tree import Keys, Node, held_blocks
 from warmpod_router.scheduling.state.speeds import STEP_TOKENS
 from warmpod_router.scheduling.state.target import Target
-
-_SMALL_FLEET = 64
-_LONGEST_HITS = 12
-_ROUTED_HITS = 4
-_RANDOM_PODS = 24
 
 # What bringing a token back from a slower tier costs, as a share of computing it. Unknown tiers count as storage.
 _RELOAD_SHARE = {"gpu": 0.0, "cpu": 0.15}
@@ -79,6 +74,7 @@ class PrefixMatch:
         """The prompts in flight that share a prefix with this one, as of the last call of `candidates`."""
         self.block_size = memory.block_size
         self._pods, self._memory, self._dice = pods, memory, dice
+        self._was_priced = False
 
     def targets(self, pods: Iterable[str]) -> list[Target]:
         """The ranks of these pods, or only the client's own rank if a pod has it."""
@@ -87,22 +83,18 @@ class PrefixMatch:
         return targets if rank is None else [target for target in targets if target.rank == rank] or targets
 
     def promising(self, eligible: Collection[str]) -> list[Target]:
-        """All of a small fleet. Of a large one, those with the longest hits, and some others, to find an idle one."""
-        if len(eligible) <= _SMALL_FLEET:
+        """All of a small fleet. Of a large one, the pods that were scored for the request."""
+        if len(eligible) <= SMALL_FLEET:
             return self.targets(eligible)
-        scores, dice = self.request.scores or (), self._dice
-        best = list(itertools.islice((score for score in scores if score.pod in eligible), _LONGEST_HITS + 1))
-        if len(best) > _LONGEST_HITS and (tied := best[-1].cached_tokens) > scores[-1].cached_tokens:
-            # Many pods have this hit. Always pricing the first few of them would pile the load on those.
-            holders = [score for score in scores if score.cached_tokens == tied]
-            best = [score for score in best if score.cached_tokens > tied]
-            best += dice.sample(holders, min(len(holders), _LONGEST_HITS))
-        pods = [score.pod for score in best if score.cached_tokens > scores[-1].cached_tokens]
-        for tree in (self._memory.in_flight, self._memory.unannounced, self._memory.estimated):
-            deepest = (target.pod for _, node in reversed(tree.path(self.keys)) for target in reversed(node.holders))
-            pods += itertools.islice(deepest, _ROUTED_HITS)
-        pods += dice.choices(list(eligible), k=_RANDOM_PODS)
-        return self.targets(pod for pod in dict.fromkeys(pods) if pod in eligible)
+        request = self.request
+        scored = dict.fromkeys([*[score.pod for score in request.scores or ()], *request.shortlist])
+        pods = [pod for pod in scored if pod in eligible]
+        # A leg that has waited also looks at other pods. They have no score, so only routed prefixes count there.
+        if self._was_priced or not (pods and request.shortlist):
+            drawn = draw_shortlist(self.keys, eligible, self._pods, self._memory, self._dice)
+            pods += [pod for pod in drawn if pod not in scored]
+        self._was_priced = True
+        return self.targets(pods)
 
     def best_hit(self, eligible: Collection[str]) -> int:
         return next((score.cached_tokens for score in self.request.scores or () if score.pod in eligible), 0)

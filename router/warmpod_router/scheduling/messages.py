@@ -76,6 +76,8 @@ class Submit(Struct, tag=True, kw_only=True):
     """A guess at the number of prompt tokens, for a request without a prompt."""
     scores: Sequence[PodScore] | None = None
     """Best first. None if the indexer did not answer, or was not asked."""
+    shortlist: Sequence[str] = ()
+    """In a large fleet, the pods that were scored besides those with the longest hits."""
     stream: bool = False
     max_tokens: int | None = None
     rank: int | None = None

@@ -3,10 +3,11 @@
 import itertools
 import math
 import random
+from array import array
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 
-from warmpod_indexer.scores import PodState
+from warmpod_indexer.scores import PodFilter, PodState
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.explanation import Explanation, cheapest_few, explanation, longest_prefix
@@ -16,6 +17,7 @@ from warmpod_router.scheduling.messages import Assignment, Decision, Message, Re
 from warmpod_router.scheduling.policies import PolicyName, load_policy
 from warmpod_router.scheduling.policies.base import Terms
 from warmpod_router.scheduling.queue import HeldLeg, HoldQueue, Place
+from warmpod_router.scheduling.shortlist import LONGEST_HITS, SMALL_FLEET, draw_shortlist
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.scheduling.state.target import Target
 
@@ -80,6 +82,17 @@ class FleetScheduler:
             case messages.PeersReported(loads, age):
                 ledger.set_peer_load(loads, now - age)
         return []
+
+    def pods_to_score(self, request: Submit) -> PodFilter:
+        """What to ask of the index before the request is submitted. Sets its `shortlist`."""
+        ledger = self.ledger
+        if len(ledger.pods) <= SMALL_FLEET or not self.policy.samples_large_fleets:
+            return PodFilter()
+        if len(eligible := self.eligible(request)) <= SMALL_FLEET:
+            return PodFilter(request.subset)
+        keys = array("Q", request.prompt.keys if request.prompt else b"")
+        request.shortlist = draw_shortlist(keys, eligible, ledger.pods, ledger.memory, self._dice)
+        return PodFilter(request.subset, LONGEST_HITS, request.shortlist)
 
     def explain(self, request: Submit, now: float) -> Explanation:
         """Prices every eligible target as if the request came now, and books nothing."""

@@ -2,13 +2,14 @@
 
 import itertools
 import math
+import random
 from array import array
 
 import msgspec
 
 from warmpod_indexer.pods import EngineLoad
 from warmpod_indexer.prompt import Prompt
-from warmpod_indexer.scores import PodScore, PodState
+from warmpod_indexer.scores import PodScore, PodState, best_pods
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.messages import Assignment, KeyedPrompt, Rescore, Submit, Usage
 from warmpod_router.scheduling.scheduler import FleetScheduler
@@ -56,7 +57,7 @@ class Leg:
 class Harness:
     def __init__(self, pods="ab", policy="fastest", state=PodState.EXACT, max_held=4096):
         self.now, self.seq, self.state = 100.0, 1, state
-        self.pods, self._legs = {}, {}
+        self.pods, self._legs, self._dice = {}, {}, random.Random(0)
         self.scheduler = FleetScheduler(policy, max_held, self._eligible, 16, seed=0)
         self.ledger = self.scheduler.ledger
         for pod in pods:
@@ -104,6 +105,8 @@ class Harness:
 
     def choose(self, tokens, hits=None, to=None, **fields):
         request = self.request(tokens, hits, to, **fields)
+        if (wanted := self.scheduler.pods_to_score(request)).limit and request.scores:
+            request.scores = best_pods(request.scores, wanted.limit, wanted.also, self._dice)
         leg = self._legs[request.leg] = Leg(self, request.leg)
         self.send(request)
         return leg

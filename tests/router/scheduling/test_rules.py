@@ -135,3 +135,16 @@ def test_a_large_fleet_spreads_a_prefix_over_all_its_holders():
 def test_a_large_fleet_is_loaded_evenly(policy):
     fleet = Harness([f"pod-{number}" for number in range(200)], policy)
     assert max(Counter(fleet.choose(100).pod for _ in range(400)).values()) <= 3
+
+
+@pytest.mark.parametrize("policy", ["fastest", "longest-prefix"])
+def test_the_one_idle_pod_is_found_among_a_thousand_that_tie(policy):
+    fleet = Harness([f"pod-{number}" for number in range(1000)], policy)
+    common = dict.fromkeys(fleet.pods, 1600)
+    legs = [fleet.choose(100, retry=True, scores=None) for _ in range(1000)]
+    assert len({leg.pod for leg in legs}) == 1000
+    fleet.choose(100, retry=True, scores=None)
+    for leg in legs[100:1000:300]:
+        leg.finish(fleet.now)
+        chosen = fleet.choose(2000, common)
+        assert (chosen.pod, chosen.indexed_tokens, chosen.state) == (leg.pod, 1600, PodState.EXACT)

@@ -14,6 +14,9 @@ class Policy(ABC):
     moves_held_legs = False
     """Whether a held leg is priced again, and may change its target. That takes a `price` that weighs `ahead`."""
 
+    samples_large_fleets = False
+    """Whether, of a large fleet, it prices only the longest hits and a few other pods. If not, all are scored."""
+
     @abstractmethod
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         """The terms of each candidate's cost. The lowest sum wins, and a tie goes to the one chosen longest ago."""
@@ -30,5 +33,5 @@ class Policy(ABC):
         return 0.0
 
     def shortlist(self, match: PrefixMatch, eligible: Collection[str]) -> list[Target]:
-        """The targets to price. Pricing all of a large fleet is slow."""
-        return match.targets(eligible)
+        """The targets to price."""
+        return match.promising(eligible) if self.samples_large_fleets else match.targets(eligible)

@@ -5,7 +5,7 @@ and `benchmarks/routing.py --ablate` shows what each term is worth.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.policies.base import Policy, Terms
@@ -29,11 +29,8 @@ _RECHECK_SECONDS = 0.25  # Bounds the CPU that a held leg takes.
 
 
 class Fastest(Policy):
-    moves_held_legs = True
+    moves_held_legs = samples_large_fleets = True
     terms = ("wait", "prefill", "adapter", "lost_hit", "crowding", "decode", "eviction", "later_turns")
-
-    def shortlist(self, match: PrefixMatch, eligible: Collection[str]) -> list[Target]:
-        return match.promising(eligible)
 
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         targets, tokens, adapter = [each.target for each in candidates], match.tokens, match.request.adapter

@@ -18,9 +18,7 @@ class RoundRobin(Policy):
 
 class LeastLoad(Policy):
     terms: tuple[str, ...] = ("requests",)
-
-    def shortlist(self, match: PrefixMatch, eligible: Collection[str]) -> list[Target]:
-        return match.promising(eligible)
+    samples_large_fleets = True
 
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         return [(_running(each),) for each in candidates]

@@ -42,6 +42,7 @@ class Ledger:
                 target = Target(change.pod, rank, pool)
                 self._meters[target] = SpeedMeter(target)
                 pool.targets += 1
+                target.note_if_idle()
             target.block_size = block_size
             self.memory.set_slots(target, change.slots)
             self.pods.setdefault(change.pod, {})[rank] = target
@@ -49,6 +50,7 @@ class Ledger:
         for target in gone:
             target.removed = True
             target.pool.targets -= 1
+            target.pool.idle.pop(target.pod, None)
             self.memory.forget(target)
             del self._meters[target]
         self.pools = {name: pool for name, pool in self.pools.items() if pool.targets}

@@ -8,7 +8,7 @@ it takes per reference second.
 import bisect
 import itertools
 import math
-from collections import deque
+from collections import OrderedDict, deque
 
 from warmpod_indexer.pods import Role
 
@@ -115,6 +115,8 @@ class Pool:
         self.decode = PoolPace(12e-3, 46e-9)
         self.placed = 0
         self.targets = 0
+        self.idle: OrderedDict[str, None] = OrderedDict()
+        """Pods that have had no request. One that has got some since is dropped when it is next looked at."""
 
     def prefill_work(self, cached: float, tokens: float) -> float:
         """The work of computing a prompt beyond its cached prefix."""

@@ -203,11 +203,16 @@ class Target:
     def close(self, booking: Booking, now: float) -> None:
         self.dequeue(booking, now)
         self.in_flight -= 1
+        self.note_if_idle()
         self.context_tokens -= booking.tokens
         if booking.adapter is not None:
             self.adapters[booking.adapter] -= 1
             if not self.adapters[booking.adapter]:
                 del self.adapters[booking.adapter]
+
+    def note_if_idle(self) -> None:
+        if not (self.in_flight or self.removed or self.running):
+            self.pool.idle[self.pod] = None
 
     def note_outcome(self, served: bool, now: float) -> None:
         """A pod that fails at once looks idle, and would draw traffic. So a failed leg counts for a typical life."""
@@ -225,6 +230,7 @@ class Target:
             self._note_loaded(adapter)
         self._count_outside_load(load)
         self._find_batch_limit(load)
+        self.note_if_idle()
         counted = self.counted_tokens
         if self.cache_tokens and load.kv_usage and not load.waiting and counted > 0.2 * self.cache_tokens:
             scale = load.kv_usage * self.cache_tokens / counted
