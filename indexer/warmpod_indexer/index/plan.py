@@ -45,7 +45,9 @@ class QueryPlan:
         self._pods = list(self.by_pod)
 
     def members(self, pods: Iterable[str]) -> Mapping[Chain, list[Member]]:
-        return by_chain(sorted([member for pod in set(pods) for member in self.by_pod.get(pod, ())]))
+        """In the plan's own order."""
+        found = by_chain(sorted([member for pod in set(pods) for member in self.by_pod.get(pod, ())]))
+        return {chain: found[chain] for chain in self.by_chain if chain in found}
 
     def sample(self, count: int, dice: random.Random) -> list[str]:
         return dice.sample(self._pods, min(count, len(self._pods)))

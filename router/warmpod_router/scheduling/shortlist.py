@@ -44,7 +44,7 @@ def _next_idle(pool: Pool, pods: Mapping[str, Mapping[int, Target]]) -> list[str
     idle: list[str] = []
     while pool.idle and len(idle) < _IDLE_PODS:
         pod, _ = pool.idle.popitem(last=False)
-        if not all([target.running for target in pods.get(pod, {}).values()]):
+        if not all(target.running for target in pods.get(pod, {}).values()):
             idle.append(pod)
     # They go to the back, so that requests that come together get different pods.
     pool.idle.update(dict.fromkeys(idle))
