@@ -17,9 +17,9 @@ from warmpod_indexer.scores import Scores
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.security import ClientTls, read_file, read_secret
 from warmpod_proto.runtime.settings import Settings
-from warmpod_router.lifecycle.request_report import RequestReport
 from warmpod_router.protocol.bodies import tenant_salt
 from warmpod_router.scheduling.explanation import Explanation
+from warmpod_router.status.request_report import RequestReport
 
 if TYPE_CHECKING:
     from warmpod import Client

@@ -10,8 +10,8 @@ from rich.text import Text
 from warmpod.terminal import printable
 from warmpod_indexer.scorer import PodStatus
 from warmpod_indexer.scores import PodState, Scores
-from warmpod_router.lifecycle.request_report import LegReport, RequestReport
 from warmpod_router.scheduling.explanation import Divergence, Explanation
+from warmpod_router.status.request_report import LegReport, RequestReport
 
 _STATE_STYLES = {PodState.EXACT: "green", PodState.RECOVERING: "yellow", PodState.PARTIAL: "yellow"}
 _HOLD_CAUSES = {

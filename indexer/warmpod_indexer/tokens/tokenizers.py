@@ -2,7 +2,6 @@
 
 import asyncio
 from array import array
-from collections.abc import Collection
 from contextlib import AsyncExitStack
 from typing import Any, NamedTuple, Self
 
@@ -24,7 +23,7 @@ from warmpod_indexer.tokens.settings import TokenSettings
 from warmpod_indexer.tokens.template import NO_TEMPLATES
 from warmpod_indexer.tokens.truncation import truncation
 
-GroupPrompts = list[tuple[Prompt, Collection[str] | None]]
+GroupPrompts = list[tuple[Prompt, frozenset[str] | None]]
 """Each prompt with the ids of the pods that would see it. None stands for all pods."""
 
 # How long after a load began a request waits for it: before asking the engine, and once that has failed.

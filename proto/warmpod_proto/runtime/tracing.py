@@ -1,5 +1,6 @@
 """OpenTelemetry spans. Off, and never imported, unless an endpoint is set."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -61,13 +62,13 @@ class Span:
         """Sets `warmpod.<name>` for each value that is not None."""
         self._span.set_attributes({f"warmpod.{name}": value for name, value in attributes.items() if value is not None})
 
-    def end(self, error: str | None = None) -> None:
+    def end(self, error: str | None = None, seconds_ago: float = 0.0) -> None:
         from opentelemetry.trace import StatusCode
 
         if self._span.is_recording():
             if error:
                 self._span.set_status(StatusCode.ERROR, error)
-            self._span.end()
+            self._span.end(time.time_ns() - int(seconds_ago * 1e9))
 
 
 class Tracer:

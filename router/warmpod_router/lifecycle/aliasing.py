@@ -8,9 +8,10 @@ from prometheus_client.core import GaugeMetricFamily
 
 from warmpod_indexer.tokens.request import Fields, InferenceRequest
 from warmpod_proto.runtime.reloader import Reloader
-from warmpod_router.lifecycle.context import RequestContext, RequestRecord
+from warmpod_router.lifecycle.context import RequestContext
 from warmpod_router.lifecycle.metrics import LATENCY_BUCKETS
 from warmpod_router.live.models import ModelDirectory
+from warmpod_router.live.records import RequestRecord
 from warmpod_router.live.responses import ResponseDirectory
 from warmpod_router.protocol import bodies
 from warmpod_router.protocol.aliases import Alias

@@ -6,18 +6,17 @@ import secrets
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol, Self
-
-import msgspec
+from typing import Protocol
 
 from warmpod_indexer.fleet.pod import Pod
-from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.tokens.tokenizers import GroupPrompts
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.tracing import Span
 from warmpod_router.lifecycle.authenticator import ANONYMOUS, Caller
 from warmpod_router.lifecycle.budget import Reservation
 from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_status
+from warmpod_router.live.records import CLIENT_LEFT as CLIENT_LEFT
+from warmpod_router.live.records import PastLeg, PastRequest, RequestRecord
 from warmpod_router.protocol.events import EventStream, document_error_status
 from warmpod_router.protocol.routes import BodyKind, Route
 from warmpod_router.scheduling.messages import Assignment, Submit, Usage
@@ -25,7 +24,6 @@ from warmpod_router.tenants.usage import UsedTokens
 
 REQUEST_ID_HEADER = "x-request-id"
 RANK_HEADER = "x-data-parallel-rank"
-CLIENT_LEFT = 499
 LONGEST_DOCUMENT_BYTES = 4 * 2**20
 """How much of an answer that is not streamed is kept."""
 
@@ -46,6 +44,8 @@ class Leg:
     request: Submit = field(repr=False)
     assignment: Assignment
     pod: Pod
+    reports_hits: bool
+    """Whether the pod has been seen to report `cached_tokens`."""
     sent_at: float = field(default_factory=time.monotonic)
     body: bytes = field(default=b"", repr=False)
     status: int | None = None
@@ -79,10 +79,16 @@ class Leg:
                 status = (self.events.error_status if self.events else document_error_status(self.document)) or 200
             self.failure = judge_status(status, self.document, self.pod.engine, self.request.adapter)
 
+    def past(self) -> PastLeg:
+        times, failure = (self.sent_at, self.first_output_at, self.ended_at), str(self.failure or "") or None
+        return PastLeg(self.assignment, *times, self.status, failure, self.is_blamed, self.usage)
+
 
 @dataclass(eq=False, slots=True)
 class RequestContext:
     id: str
+    number: int
+    """Its name between a front end and the scheduler's side."""
     route: Route
     span: Span | None
     memory: Reservation
@@ -115,12 +121,10 @@ class RequestContext:
     has_own_priority: bool = False
     is_admitted: bool = False
     held_seconds: float = 0.0
-    charged_tokens: int = 0
-    """What has been taken from the tenant's tokens a minute, before its end."""
     used_tokens: UsedTokens | None = None
     """Set at the end, if a pod served it."""
     prompts: GroupPrompts = field(default_factory=list)
-    """Kept only while the index may have to be told or asked of them."""
+    """Kept until they are handed to the scheduler's side."""
     cors_headers: Mapping[str, str] = field(default_factory=dict)
     legs: list[Leg] = field(default_factory=list)
     status: int = CLIENT_LEFT
@@ -138,12 +142,9 @@ class RequestContext:
         """For a request whose prompt was not read. The size of a form says nothing of its tokens."""
         return self.request.size_hint if self.route.body is not BodyKind.FORM else 0
 
-    def prompt_for(self, pod: str) -> Prompt | None:
-        return next((prompt for prompt, pods in self.prompts if pods is None or pod in pods), None)
-
     def drop_request(self) -> None:
         """Frees what is not needed once the pod has the request."""
-        self.body, self.prompts = b"", []
+        self.body = b""
         self.memory.resize(self.request.kept_bytes + len(self.legs[-1].document))
 
     def request_headers(self) -> dict[str, str]:
@@ -161,6 +162,31 @@ class RequestContext:
             headers["x-warmpod-pod"] = leg.pod.id
             headers["x-warmpod-cached-tokens"] = str(leg.assignment.predicted_tokens)
         return headers
+
+    def past(self, now: float) -> PastRequest:
+        record = RequestRecord(
+            request_id=self.id,
+            tenant=self.caller.label,
+            alias=self.alias,
+            model=self.request.model and self.request.model[:200],
+            status=self.status,
+            error=self.refusal,
+            held_seconds=self.held_seconds,
+            seconds=now - self.arrived_at,
+            ended_at=time.time(),
+        )
+        if used := self.used_tokens:
+            record.output_tokens, record.is_estimate = used.output
+        for leg in self.legs[-1:]:
+            record.pod, record.rank = leg.pod.id, leg.assignment.rank
+            # The engine's count is the true one, and is the only one for a prompt that was not tokenized.
+            counted = leg.usage.prompt_tokens if leg.usage else None
+            record.prompt_tokens = counted or (leg.assignment.prompt_tokens if leg.request.prompt else 0)
+            record.predicted_tokens = leg.assignment.predicted_tokens
+            record.cached_tokens = leg.usage.cached_tokens if leg.usage else None
+            record.first_byte_seconds = leg.first_output_at and leg.first_output_at - self.arrived_at
+        times = self.arrived_at, self.read_at, self.parsing_at, self.scored_at
+        return PastRequest(record, self.route.name, *times, list(map(Leg.past, self.legs)))
 
 
 class Exchange(Protocol):
@@ -188,59 +214,3 @@ class Exchange(Protocol):
 
     def refuse(self, context: RequestContext, error: ApiError) -> None:
         """Answers in place of a pod."""
-
-
-class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
-    """Where a request went, and how it ended. It holds no prompt text."""
-
-    request_id: str
-    tenant: str | None = None
-    alias: str | None = None
-    model: str | None
-    pod: str | None = None
-    rank: int = 0
-    status: int
-    error: str | None = None
-    """The error code, if the router answered in place of a pod."""
-    prompt_tokens: int = 0
-    predicted_tokens: int = 0
-    cached_tokens: int | None = None
-    """What the engine reported, if it did."""
-    output_tokens: int | None = None
-    is_estimate: bool | None = None
-    """Whether the engine reported no token counts, so that they are the router's own."""
-    held_seconds: float = 0.0
-    first_byte_seconds: float | None = None
-    seconds: float
-    ended_at: float | None = None
-    """In Unix seconds."""
-
-    @classmethod
-    def of(cls, context: RequestContext, now: float) -> Self:
-        seconds = now - context.arrived_at
-        record = cls(
-            request_id=context.id,
-            model=context.request.model and context.request.model[:200],
-            status=context.status,
-            error=context.refusal,
-            seconds=seconds,
-            alias=context.alias,
-            ended_at=time.time(),
-        )
-        record.tenant, record.held_seconds = context.caller.label, context.held_seconds
-        if used := context.used_tokens:
-            record.output_tokens, record.is_estimate = used.output.tokens, used.output.is_estimate
-        for leg in context.legs[-1:]:
-            record.pod, record.rank = leg.pod.id, leg.assignment.rank
-            # The engine's count is the true one, and is the only one for a prompt that was not tokenized.
-            counted = leg.usage.prompt_tokens if leg.usage else None
-            record.prompt_tokens = counted or (leg.assignment.prompt_tokens if leg.request.prompt else 0)
-            record.predicted_tokens = leg.assignment.predicted_tokens
-            record.cached_tokens = leg.usage.cached_tokens if leg.usage else None
-            record.first_byte_seconds = leg.first_output_at and leg.first_output_at - context.arrived_at
-        return record
-
-    @property
-    def hit_tokens(self) -> int:
-        """The engine's own number where there is one, or else the prediction."""
-        return min(self.prompt_tokens, self.predicted_tokens if self.cached_tokens is None else self.cached_tokens)

@@ -1,7 +1,5 @@
 """The stages that read a request's body and parse it."""
 
-import asyncio
-import contextlib
 import math
 import time
 from collections.abc import Mapping
@@ -20,8 +18,8 @@ from warmpod_router.lifecycle.aliasing import AliasResolver, set_model
 from warmpod_router.lifecycle.authenticator import KEY_HEADERS
 from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
 from warmpod_router.lifecycle.watchdog import Watch
+from warmpod_router.live.link import AwaitFirstChecks, AwaitModel, FindResponse, SchedulerLink
 from warmpod_router.live.models import ModelDirectory
-from warmpod_router.live.responses import ResponseDirectory
 from warmpod_router.protocol import bodies
 from warmpod_router.protocol.conversations import conversation_of
 from warmpod_router.protocol.routes import RESPONSES, BodyKind
@@ -29,7 +27,6 @@ from warmpod_router.settings import RouterSettings
 
 _BYTES_PER_TOKEN = 4
 _PARSED_BYTES_PER_BYTE = 4
-_FIRST_CHECKS_SECONDS = 2.0
 _CROWDED_BODY_SECONDS = 5.0  # How long a body may take to arrive while the memory budget is nearly full.
 
 
@@ -39,7 +36,7 @@ class Intake:
     tokenizers: Tokenizers
     models: ModelDirectory
     aliases: AliasResolver
-    responses: ResponseDirectory
+    link: SchedulerLink
     settings: RouterSettings
 
     async def read(self, context: RequestContext, exchange: Exchange, watch: Watch) -> None:
@@ -74,7 +71,7 @@ class Intake:
         """Finds out which pods may serve the request, and salts it. None for a route without a prompt."""
         route, request, parsed, stored_id = context.route, context.request, None, context.route.response_id
         if not self.fleet.catalog():
-            await self._await_first_checks()
+            await self.link.await_first_checks(AwaitFirstChecks())
         match route.body:
             case BodyKind.FORM:
                 request.model = bodies.form_model(context.body)
@@ -95,11 +92,11 @@ class Intake:
         request.route, request.size_hint = route.name, len(context.body) // _BYTES_PER_TOKEN * route.runs_model
         context.body_hash = xxhash.xxh3_64_intdigest(context.body, context.body_hash)
         if isinstance(stored_id, str):
-            await self._await_first_checks()
-            if owner := self.responses.find(stored_id, context.caller.identity):
-                request.subset, request.rank, request.is_pinned = frozenset([owner[0].id]), owner[1], True
+            found = await self.link.find_response(FindResponse(stored_id, context.caller.identity))
+            if found:
+                request.subset, request.rank, request.is_pinned = frozenset([found.pod]), found.rank, True
         if not self.fleet.serving(request.model):
-            await self._await_model(request.model)
+            await self.link.await_model(AwaitModel(context.number, request.model))
         return parsed
 
     async def _parse_prompt(self, context: RequestContext) -> InferenceRequest:
@@ -140,21 +137,6 @@ class Intake:
             return ""  # With no pod, a body that names no model must get 503 like the others, not 400.
         tenant = context.caller.tenant
         return min(tenant.models) if tenant and tenant.models and len(tenant.models) == 1 else self.models.only_model()
-
-    async def _await_first_checks(self) -> None:
-        if not self.fleet.ready():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(_FIRST_CHECKS_SECONDS):
-                    await self.fleet.settled()
-
-    async def _await_model(self, model: str | None) -> None:
-        """Looks once more for a pod, as the router may just have started, or the adapter just have been loaded."""
-        if self.fleet.catalog():
-            await self._await_first_checks()
-        if model is not None and not self.fleet.knows(model) and self.fleet.serving(None):
-            await self.fleet.refresh_models()
-        if not self.fleet.serving(model):
-            raise self.models.unavailable(model)
 
 
 async def _edit(context: RequestContext) -> str | None:

@@ -1,38 +1,16 @@
-"""The router's Prometheus metrics. Labels are routes, statuses, fixed words, and the pods and models of the fleet."""
+"""Metrics of the requests that a front end serves. Labels are routes and statuses."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-import msgspec
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
-
-from warmpod_router.lifecycle.context import RequestContext, RequestRecord
-from warmpod_router.live.outliers import OutlierDetector
-from warmpod_router.scheduling.scheduler import FleetScheduler
+from warmpod_router.lifecycle.context import RequestContext
+from warmpod_router.live.records import RequestRecord
 
 LATENCY_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600)
 _OWN_TIME = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 5)
-UNSCORED_REASONS = ("no_tokens", "indexer_unavailable")
-FAILURE_REASONS = ("connect", "broken", "timeout", "frozen", "status", "shutdown")
 
 
-@dataclass(slots=True)
-class PodCounts:
-    requests: int = 0
-    failures: int = 0
-    exact: int = 0
-    too_high: int = 0
-    too_low: int = 0
-    error_tokens: int = 0
-
-
-class RouterMetrics:
-    def __init__(self, registry: CollectorRegistry, scheduler: FleetScheduler, outliers: OutlierDetector) -> None:
-        self._scheduler = scheduler
-        self.pods: dict[str, PodCounts] = {}
-        """One entry for each pod of the fleet."""
-
+class RequestMetrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"warmpod_router_{name}", meaning, labels, registry=registry)
 
@@ -42,20 +20,11 @@ class RouterMetrics:
         self._requests = counter("requests", "Requests that ended. 499: the client left.", "route", "status")
         self._answered: dict[tuple[str, int], Counter] = {}
         self.retries = counter("retries", "Requests that were sent again after a pod failed them.")
-        self.failures = counter("failures", "Attempts that a pod did not complete.", "reason")
-        self.unscored = counter("unscored_requests", "Prompts that were routed without a score.", "reason")
         self.decision = histogram("decision", "From a whole body to its scores: parsing and tokenizing too.", _OWN_TIME)
         self.held = histogram("held", "Time that requests were held in the router, of those that were.")
         self._first_byte = histogram("first_byte", "From arrival to the first byte of a streamed answer.")
         self._duration = histogram("request", "From arrival to the end of a successful answer.")
-        for family, reasons in ((self.failures, FAILURE_REASONS), (self.unscored, UNSCORED_REASONS)):
-            for reason in reasons:
-                family.labels(reason)
         self.in_flight = Gauge("warmpod_router_in_flight", "Requests in progress.", registry=registry)
-        self.buffered = Gauge("warmpod_router_buffered_bytes", "Memory that requests hold.", registry=registry)
-        ejected = Gauge("warmpod_router_pods_set_aside", "Pods ejected as outliers.", registry=registry)
-        ejected.set_function(lambda: len(outliers.ejected()))
-        registry.register(self)
 
     def ended(self, context: RequestContext, record: RequestRecord) -> None:
         labels = context.route.name, record.status
@@ -66,46 +35,3 @@ class RouterMetrics:
             self._duration.observe(record.seconds)
         if record.first_byte_seconds is not None and context.legs[-1].request.stream:
             self._first_byte.observe(record.first_byte_seconds)
-
-    def compare(self, pod: str, predicted: int, reported: int) -> None:
-        if (counts := self.pods.get(pod)) is not None:
-            counts.exact += predicted == reported
-            counts.too_high += predicted > reported
-            counts.too_low += predicted < reported
-            counts.error_tokens += abs(predicted - reported)
-
-    def collect(self) -> Iterable[Metric]:
-        account = CounterMetricFamily(
-            "warmpod_router_prompt_tokens", "Prompt tokens, by why they were or were not cached.", labels=["outcome"]
-        )
-        for outcome, tokens in msgspec.structs.asdict(self._scheduler.ledger.account).items():
-            account.add_metric([outcome], tokens)
-        yield account
-        yield GaugeMetricFamily("warmpod_router_held", "Requests held in the router.", len(self._scheduler.queue.legs))
-        yield from self._load()
-        yield from self._pod_counts()
-
-    def _load(self) -> Iterable[Metric]:
-        labels = ["pod", "rank"]
-        in_flight = GaugeMetricFamily("warmpod_router_pod_in_flight", "Requests on a pod now.", labels=labels)
-        queued = GaugeMetricFamily("warmpod_router_pod_queued_tokens", "Their tokens not yet prefilled.", labels=labels)
-        for target in self._scheduler.ledger.targets():
-            in_flight.add_metric([target.pod, str(target.rank)], target.in_flight)
-            queued.add_metric([target.pod, str(target.rank)], target.queued_tokens)
-        return in_flight, queued
-
-    def _pod_counts(self) -> Iterable[Metric]:
-        def family(name: str, meaning: str, *labels: str) -> CounterMetricFamily:
-            return CounterMetricFamily(f"warmpod_router_{name}", meaning, labels=["pod", *labels])
-
-        requests = family("pod_requests", "Requests sent to a pod.")
-        failures = family("pod_failures", "Those that it did not complete.")
-        predictions = family("predictions", "Predicted hits, against the engine's cached_tokens.", "result")
-        error = family("prediction_error_tokens", "The sum of the differences, whatever their sign.")
-        for pod, counts in self.pods.items():
-            requests.add_metric([pod], counts.requests)
-            failures.add_metric([pod], counts.failures)
-            error.add_metric([pod], counts.error_tokens)
-            for result in ("exact", "too_high", "too_low"):
-                predictions.add_metric([pod, result], getattr(counts, result))
-        return requests, failures, predictions, error

@@ -1,15 +1,15 @@
 """The stages of a request. The proxy and the endpoint picker both run them."""
 
 import asyncio
-import itertools
 import time
+from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from warmpod_proto.runtime.errors import ApiError
-from warmpod_proto.runtime.tracing import Tracer
+from warmpod_proto.runtime.tracing import Tracer, current_span
 from warmpod_router.lifecycle.admission import Admission
 from warmpod_router.lifecycle.authenticator import Authenticator
 from warmpod_router.lifecycle.budget import MemoryBudget, Reservation
@@ -17,14 +17,15 @@ from warmpod_router.lifecycle.context import REQUEST_ID_HEADER, Exchange, Leg, R
 from warmpod_router.lifecycle.intake import Intake
 from warmpod_router.lifecycle.leg_body import write_body
 from warmpod_router.lifecycle.outcomes import Outcomes
-from warmpod_router.lifecycle.prompts import PromptScorer, next_stage
+from warmpod_router.lifecycle.prompts import PromptReader, next_stage
 from warmpod_router.lifecycle.verdict import Verdict, stalled_client
 from warmpod_router.lifecycle.watchdog import Stalled, Watchdog
-from warmpod_router.live.driver import Driver
+from warmpod_router.live.link import AskPodRecord, Schedule, SchedulerLink
 from warmpod_router.protocol import cors
-from warmpod_router.protocol.errors import held_too_long, lost_place, queue_full
-from warmpod_router.protocol.routes import Route
-from warmpod_router.scheduling.messages import Rejection, Submit
+from warmpod_router.protocol.errors import held_too_long
+from warmpod_router.protocol.routes import BodyKind, Route
+from warmpod_router.scheduling.messages import Submit
+from warmpod_router.scheduling.scheduler import Eligible
 from warmpod_router.settings import RouterSettings
 
 _MOST_LEGS = 3
@@ -37,21 +38,23 @@ class Pipeline:
     admission: Admission
     budget: MemoryBudget
     intake: Intake
-    prompts: PromptScorer
-    driver: Driver
+    prompts: PromptReader
+    scheduler: SchedulerLink
+    eligible: Eligible
     outcomes: Outcomes
     watchdog: Watchdog
     tracer: Tracer | None
+    numbers: Iterator[int]
+    """For requests and for legs. No two front ends have one in common."""
     in_flight: int = 0
     draining: bool = False
-    _leg_ids: "itertools.count[int]" = field(default_factory=itertools.count)
 
     async def serve(self, route: Route, exchange: Exchange) -> None:
         """Takes one request from its headers to its last byte."""
         context, intake = self._begin(route, exchange), self.intake
         try:
             context.caller = self.authenticator.authenticate(exchange.headers)
-            self.admission.admit(context)
+            await self.admission.admit(context)
             exchange.accept()
             with self.watchdog.watch() as watch:
                 await intake.read(context, exchange, watch)
@@ -59,9 +62,8 @@ class Pipeline:
                 with self.outcomes.deciding(context):
                     async with intake.room_to_parse(context):
                         await self.prompts.tokenize(context, await intake.parse(context, exchange.headers))
-                    await self.prompts.score(context)
-                self.admission.charge_prompt(context)
-                await self._schedule(context, context.request, exchange)
+                    await self.prompts.key(context)
+                    await self._schedule(context, context.request, exchange)
             leg = await self._send(context, exchange)
             await exchange.relay(context, leg)
         except (ApiError, Stalled) as error:
@@ -78,14 +80,15 @@ class Pipeline:
             self.outcomes.learn(context)
 
     def can_retry(self, context: RequestContext) -> bool:
-        return len(context.legs) < _MOST_LEGS and bool(self.driver.scheduler.eligible(_retry_of(context.legs[-1])))
+        return len(context.legs) < _MOST_LEGS and bool(self.eligible(_retry_of(context.legs[-1])))
 
     def _begin(self, route: Route, exchange: Exchange) -> RequestContext:
         header = exchange.headers.get
         trace = header("traceparent"), header("tracestate")
         span = self.tracer.start(f"{route.method} {route.name}", *trace) if self.tracer else None
         self.in_flight += 1
-        context = RequestContext(request_id(header(REQUEST_ID_HEADER)), route, span, Reservation(self.budget))
+        name = request_id(header(REQUEST_ID_HEADER))
+        context = RequestContext(name, next(self.numbers), route, span, Reservation(self.budget))
         context.cors_headers = cors.answer_headers(self.settings.cors_origin, exchange.headers)
         return context
 
@@ -94,24 +97,30 @@ class Pipeline:
         subset, reachable = context.request.subset, exchange.reachable()
         if reachable is not None:
             subset = reachable if subset is None else subset & reachable
-        avoided = request.avoided | self.outcomes.outliers.pods_that_failed(context.body_hash)
-        request = replace(request, leg=next(self._leg_ids), subset=subset, avoided=avoided)
-        started = time.monotonic()
+        request = replace(request, leg=next(self.numbers), subset=subset)
+        has_prompt, span = context.route.body is BodyKind.PROMPT, context.span and current_span()
+        question = Schedule(
+            context.number,
+            request,
+            context.body_hash,
+            context.prompts,
+            has_prompt,
+            context.guessed_tokens,
+            span.traceparent if span else None,
+        )
+        started, context.prompts = time.monotonic(), []
         try:
             # The scheduler bounds a hold only without tenants.
             async with asyncio.timeout(self.settings.first_byte_timeout) if request.tenant else nullcontext():
-                decision = await self.driver.schedule(request, context.prompt_for)
+                scheduled = await self.scheduler.schedule(question)
+            started = max(started, scheduled.scored_at)
         except TimeoutError:
             raise held_too_long(self.settings.first_byte_timeout) from None
         finally:
+            context.scored_at = context.scored_at or started
             context.held_seconds += time.monotonic() - started
-        match decision:
-            case Rejection(retry_after=None):
-                raise self.intake.models.ineligible(request)
-            case Rejection(retry_after=int(seconds), displaced=displaced):
-                raise lost_place(seconds) if displaced else queue_full(self.settings.max_held, seconds)
-            case assignment, pod:
-                self.outcomes.begin_leg(context, Leg(request, assignment, pod))
+        pod = self.scheduler.pod(scheduled.assignment.pod)
+        self.outcomes.begin_leg(context, Leg(request, scheduled.assignment, pod, scheduled.reports_hits))
 
     async def _send(self, context: RequestContext, exchange: Exchange) -> Leg:
         """Returns the leg whose answer the client gets. Until then the client has seen nothing, so legs may fail."""
@@ -121,7 +130,7 @@ class Pipeline:
             await exchange.send(context, leg)
             leg.body = b""
             leg.judge()
-            if not self._is_worth_a_retry(context, leg):
+            if leg.failure is None or not await self._is_worth_a_retry(context, leg):
                 break
             try:
                 await self._schedule(context, _retry_of(leg), exchange)
@@ -133,10 +142,10 @@ class Pipeline:
         context.drop_request()
         return leg
 
-    def _is_worth_a_retry(self, context: RequestContext, leg: Leg) -> bool:
+    async def _is_worth_a_retry(self, context: RequestContext, leg: Leg) -> bool:
         if leg.verdict is Verdict.REFUSAL:
             # One refusal is the client's mistake. A pod that refuses twice in a row is checked against another.
-            return len(context.legs) == 1 and leg.pod.id in self.outcomes.outliers.failing
+            return len(context.legs) == 1 and (await self.scheduler.pod_record(AskPodRecord(leg.pod.id))).is_failing
         return leg.verdict in (Verdict.FAULT, Verdict.BUSY) and len(context.legs) < _MOST_LEGS
 
 

@@ -9,6 +9,16 @@ _NOTHING_REPORTED = Usage(None, None, None)
 _BYTES_PER_TOKEN = 4
 
 
+def meant_usage(leg: Leg, usage: Usage, has_choices: bool) -> Usage:
+    """The usage with the hit that the engine meant, or with none if it tells nothing of this prompt."""
+    prompt, output, cached = usage
+    if cached is None:
+        # Many vLLM versions leave the field out when it is 0, which is just when a prediction may be wrong.
+        return Usage(prompt, output, 0) if prompt is not None and leg.reports_hits else usage
+    # A later choice may have hit the blocks of the first.
+    return Usage(prompt, output, None) if has_choices and cached > leg.assignment.predicted_tokens else usage
+
+
 def used_tokens(context: RequestContext, leg: Leg, usage: Usage | None) -> UsedTokens:
     prompt, output, cached = usage or _NOTHING_REPORTED
     if context.route.body is not BodyKind.PROMPT and prompt is not None:

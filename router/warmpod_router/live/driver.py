@@ -6,8 +6,6 @@ import math
 import time
 from collections.abc import Callable
 
-from warmpod_indexer.fleet.fleet import Fleet
-from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import Scorer, ScorerUnavailable
 from warmpod_proto.runtime.tasks import BackgroundTasks
@@ -24,24 +22,23 @@ from warmpod_router.scheduling.messages import (
 )
 from warmpod_router.scheduling.scheduler import FleetScheduler
 
-Scheduled = tuple[Assignment, Pod] | Rejection
 PromptFor = Callable[[str], Prompt | None]
 """A leg's prompt as a pod sees it, while it is kept."""
 
 
 class Driver:
-    def __init__(self, scheduler: FleetScheduler, fleet: Fleet, scorer: Scorer, tasks: BackgroundTasks) -> None:
+    def __init__(self, scheduler: FleetScheduler, scorer: Scorer, tasks: BackgroundTasks) -> None:
         self.scheduler = scheduler
-        self._fleet, self._scorer, self._tasks = fleet, scorer, tasks
-        self._waiting: dict[int, asyncio.Future[Scheduled]] = {}
+        self._scorer, self._tasks = scorer, tasks
+        self._waiting: dict[int, asyncio.Future[Assignment | Rejection]] = {}
         self._prompts: dict[int, PromptFor] = {}
         self._timer: asyncio.Handle | None = None
         self._timer_at = math.inf
         self._due = asyncio.Event()
 
-    async def schedule(self, request: Submit, prompt_for: PromptFor) -> Scheduled:
+    async def schedule(self, request: Submit, prompt_for: PromptFor) -> Assignment | Rejection:
         """Waits while the leg is held. An assigned leg must be ended with `Finished`."""
-        decided: asyncio.Future[Scheduled] = asyncio.get_running_loop().create_future()
+        decided: asyncio.Future[Assignment | Rejection] = asyncio.get_running_loop().create_future()
         self._waiting[request.leg], self._prompts[request.leg] = decided, prompt_for
         try:
             self.send(request)
@@ -62,9 +59,7 @@ class Driver:
             elif not (decided := self._waiting[decision.leg]).done():
                 if isinstance(decision, Rejection):
                     del self._prompts[decision.leg]
-                    decided.set_result(decision)
-                else:
-                    decided.set_result((decision, self._fleet.pods[decision.pod]))
+                decided.set_result(decision)
         if (wake_at := self.scheduler.wake_at) < self._timer_at:
             if self._timer is not None:
                 self._timer.cancel()

@@ -26,7 +26,6 @@ class Membership:
         self._block_sizes: dict[str, dict[int, int | None]] = {}
         self._announced: dict[str, PodChanged] = {}
         self._awaited: set[tuple[str, int]] = set()
-        self._has_slots: dict[str | None, bool] = {}
         self._unlisted: set[str] = set()
         fleet.subscribe(self._on_change)
 
@@ -45,12 +44,6 @@ class Membership:
                 async with asyncio.timeout(self._indexer_timeout):
                     await self._read_listing()
 
-    def has_slots(self, model: str | None) -> bool:
-        """Whether a pod of the model has slots, whose hits the scheduler can tell only from token ids."""
-        if (known := self._has_slots.get(model)) is None:
-            known = self._has_slots[model] = any(pod.engine.slots for pod in self._fleet.serving(model))
-        return known
-
     def _announce(self, pod: Pod, *, always: bool = True) -> None:
         listed = self._block_sizes.get(pod.id, {})
         ranks = max(pod.spec.ranks, max(pod.load or listed, default=0) + 1)
@@ -62,8 +55,6 @@ class Membership:
             self._driver.send(change)
 
     def _on_change(self, pod: Pod, change: Change) -> None:
-        if change is not Change.LOAD:
-            self._has_slots.clear()
         if change is Change.REMOVED:
             self._block_sizes.pop(pod.id, None)
             self._driver.send(PodChanged(pod.id, self._announced.pop(pod.id).pool, {}))

@@ -4,7 +4,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Metric
+from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from warmpod_indexer.fleet.fleet import Fleet
@@ -15,17 +15,28 @@ from warmpod_router.protocol.errors import adapter_unavailable, isolation_unavai
 from warmpod_router.scheduling.messages import Submit
 
 _REMEMBERED_SECONDS = 3600.0
-_REMEMBERED_NAMES = 4096
+_REMEMBERED_NAMES, _REMEMBERED_PODS = 4096, 2048
 
 
 class ModelDirectory:
-    def __init__(self, fleet: Fleet, registry: CollectorRegistry) -> None:
+    def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
         self._departed: OrderedDict[str, tuple[float, bool]] = OrderedDict()
         """When a pod with each name last left, and whether the name is a base model's."""
         self._base_models: set[str] | None = None
+        self._has_slots: dict[str | None, bool] = {}
+        self._departed_pods: OrderedDict[str, Pod] = OrderedDict()
         fleet.subscribe(self._on_change)
-        registry.register(self)
+
+    def pod(self, pod: str) -> Pod:
+        """A pod of the fleet, or one that has just left it."""
+        return self._fleet.pods.get(pod) or self._departed_pods[pod]
+
+    def has_slots(self, model: str | None) -> bool:
+        """Whether a pod of the model has slots, whose hits the scheduler can tell only from token ids."""
+        if (known := self._has_slots.get(model)) is None:
+            known = self._has_slots[model] = any(pod.engine.slots for pod in self._fleet.serving(model))
+        return known
 
     def pod_counts(self) -> dict[str, int]:
         """How many pods can serve each base model."""
@@ -75,6 +86,13 @@ class ModelDirectory:
         return name in self._departed and time.monotonic() - self._departed[name][0] < _REMEMBERED_SECONDS
 
     def _on_change(self, pod: Pod, change: Change) -> None:
+        if change is not Change.LOAD:
+            self._has_slots.clear()
+        if change is Change.REMOVED:
+            self._departed_pods[pod.id] = pod
+            self._departed_pods.move_to_end(pod.id)
+            if len(self._departed_pods) > _REMEMBERED_PODS:
+                self._departed_pods.popitem(last=False)
         if change in (Change.MODELS, Change.REMOVED):
             self._base_models = None
         if change is Change.REMOVED and pod.models:

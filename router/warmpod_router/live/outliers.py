@@ -57,8 +57,8 @@ class OutlierDetector:
         at, pods = self._unserved.get(request, (-math.inf, frozenset()))
         return pods if time.monotonic() - at < _REMEMBERED_SECONDS else frozenset()
 
-    def has_answered_since(self, pod: str, at: float) -> bool:
-        return self._answered_at.get(pod, -math.inf) > at
+    def answered_at(self, pod: str) -> float:
+        return self._answered_at.get(pod, -math.inf)
 
     def answering(self, request: int, pod: str, tried_before: Iterable[str]) -> None:
         """The pod has begun to serve the request, which proves the others wrong that did not."""

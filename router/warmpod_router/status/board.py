@@ -18,10 +18,10 @@ from warmpod_indexer.scores import PodState
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response
 from warmpod_proto.runtime.reloader import Reloader
-from warmpod_router.lifecycle.context import RequestContext, RequestRecord
 from warmpod_router.live.draining import DrainState, drain_state
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
+from warmpod_router.live.records import PastRequest, RequestRecord
 from warmpod_router.scheduling.state.account import TokenAccount
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary, TargetTotals, TenantTotals, merged
@@ -130,20 +130,20 @@ class StatusBoard:
         app.router.add_get("/v1/status", self._serve_status)
         app.router.add_get("/v1/requests/{id:.+}", self._past.serve)
 
-    def record(self, context: RequestContext, record: RequestRecord) -> None:
-        self._past.add(context, record)
+    def record(self, past: PastRequest) -> None:
+        self._past.add(past)
         totals = self._histories.current(time.monotonic())
-        totals.add(record)
+        totals.add(past.record)
         before, self._accounted = self._accounted, astuple(self._ledger.account)
         booked = map(operator.sub, self._accounted, before)
         totals.account = TokenAccount(*map(operator.add, astuple(totals.account), booked))
-        for leg in context.legs:
-            target = totals.targets[leg.pod.id, leg.assignment.rank]
+        for leg in past.legs:
+            target = totals.targets[leg.assignment.pod, leg.assignment.rank]
             target.requests += 1
             target.failures += leg.is_blamed
-            target.retries += leg is not context.legs[-1]
-            if leg.is_blamed and leg.pod.id in self._fleet.pods:
-                self._failures[leg.pod.id] = str(leg.failure)
+            target.retries += leg is not past.legs[-1]
+            if leg.is_blamed and leg.failure and leg.assignment.pod in self._fleet.pods:
+                self._failures[leg.assignment.pod] = leg.failure
 
     async def status(self, window: int) -> StatusReport:
         try:

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import astuple
 
-from warmpod_router.lifecycle.context import RequestRecord
+from warmpod_router.live.records import RequestRecord
 from warmpod_router.scheduling.state.account import TokenAccount
 
 STEPS = 60

@@ -12,38 +12,14 @@ from aiohttp import web
 
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import json_response
-from warmpod_router.lifecycle.context import RequestContext, RequestRecord
-from warmpod_router.lifecycle.request_report import CandidateReport, LegReport, RequestReport, TimeSpent
+from warmpod_router.live.records import PastLeg, PastRequest, RequestRecord
 from warmpod_router.scheduling.explanation import Divergence
-from warmpod_router.scheduling.messages import Assignment, Usage
+from warmpod_router.status.request_report import CandidateReport, LegReport, RequestReport, TimeSpent
 
 _RECENT, _FAILED = 4096, 1024
 _SLOWEST_A_MINUTE, _MINUTES = 32, 60
 
-
-class _PastLeg(msgspec.Struct, gc=False):
-    assignment: Assignment
-    sent_at: float
-    first_output_at: float | None
-    ended_at: float | None
-    status: int | None
-    failure: str | None
-    usage: Usage | None
-
-
-class _PastRequest(msgspec.Struct, gc=False):
-    """References to what the request had anyway. The report is built only when it is asked for."""
-
-    record: RequestRecord
-    route: str
-    arrived_at: float
-    read_at: float | None
-    parsing_at: float | None
-    scored_at: float | None
-    legs: list[_PastLeg]
-
-
-_Slowest = list[tuple[float, int, _PastRequest]]
+_Slowest = list[tuple[float, int, PastRequest]]
 """A heap, with the fastest on top."""
 
 
@@ -56,31 +32,19 @@ class _Minute(NamedTuple):
 class PastRequests:
     def __init__(self, policy: str, terms: Sequence[str]) -> None:
         self._policy, self._terms = policy, terms
-        self._recent: deque[_PastRequest] = deque(maxlen=_RECENT)
+        self._recent: deque[PastRequest] = deque(maxlen=_RECENT)
         # Apart, so that a flood of refusals does not push out the pods' failures.
-        self._failed: deque[_PastRequest] = deque(maxlen=_FAILED)
-        self._refused: deque[_PastRequest] = deque(maxlen=_FAILED)
+        self._failed: deque[PastRequest] = deque(maxlen=_FAILED)
+        self._refused: deque[PastRequest] = deque(maxlen=_FAILED)
         self._minutes = deque([_Minute(-1, [], [])], maxlen=_MINUTES)
         self._serials = itertools.count()
 
-    def add(self, context: RequestContext, record: RequestRecord) -> None:
-        legs = [
-            _PastLeg(
-                leg.assignment,
-                leg.sent_at,
-                leg.first_output_at,
-                leg.ended_at,
-                leg.status,
-                str(leg.failure) if leg.failure else None,
-                leg.usage,
-            )
-            for leg in context.legs
-        ]
-        times = context.arrived_at, context.read_at, context.parsing_at, context.scored_at
-        self._recent.append(past := _PastRequest(record, context.route.name, *times, legs))
+    def add(self, past: PastRequest) -> None:
+        record, legs = past.record, past.legs
+        self._recent.append(past)
         if record.status >= 400 or len(legs) > 1:
             (self._failed if legs else self._refused).append(past)
-        if (number := int(context.arrived_at + record.seconds) // 60) != self._minutes[-1].number:
+        if (number := int(past.arrived_at + record.seconds) // 60) != self._minutes[-1].number:
             self._minutes.append(_Minute(number, [], []))
         _, by_first_byte, by_total = self._minutes[-1]
         for slowest, seconds in ((by_first_byte, record.first_byte_seconds or 0.0), (by_total, record.seconds)):
@@ -110,10 +74,10 @@ class PastRequests:
         latest = max(found, key=lambda past: past.arrived_at)  # A client may use an id twice.
         return json_response(self._report(latest), headers={"Cache-Control": "no-store"})
 
-    def _slow(self) -> Iterator[_PastRequest]:
+    def _slow(self) -> Iterator[PastRequest]:
         return (past for minute in self._minutes for _, _, past in (*minute.by_first_byte, *minute.by_total))
 
-    def _report(self, past: _PastRequest) -> RequestReport:
+    def _report(self, past: PastRequest) -> RequestReport:
         return RequestReport(
             **msgspec.structs.asdict(past.record),
             route=past.route,
@@ -122,7 +86,7 @@ class PastRequests:
             legs=[self._leg_report(leg, past.arrived_at) for leg in past.legs],
         )
 
-    def _leg_report(self, leg: _PastLeg, arrived_at: float) -> LegReport:
+    def _leg_report(self, leg: PastLeg, arrived_at: float) -> LegReport:
         assignment = leg.assignment
         return LegReport(
             pod=assignment.pod,
@@ -145,7 +109,7 @@ class PastRequests:
         )
 
 
-def _time_spent(past: _PastRequest) -> TimeSpent:
+def _time_spent(past: PastRequest) -> TimeSpent:
     """The parts add up to the whole. A request that ended early spent the rest in the stage that it had reached."""
     ended_at = past.arrived_at + past.record.seconds
     read_at, parsing_at, scored_at = (at or ended_at for at in (past.read_at, past.parsing_at, past.scored_at))

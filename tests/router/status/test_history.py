@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warmpod_router.lifecycle.context import RequestRecord
+from warmpod_router.live.records import RequestRecord
 from warmpod_router.status.history import STEPS, Histories, RequestTotals
 
 

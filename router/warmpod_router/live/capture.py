@@ -15,10 +15,10 @@ from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily
 
 from warmpod_proto.runtime.line_file import LineFile
-from warmpod_router.lifecycle.context import RequestContext, RequestRecord
+from warmpod_router.live.link import RequestEnded
 from warmpod_router.live.models import ModelDirectory
+from warmpod_router.live.records import RequestRecord
 from warmpod_router.protocol.capture import CapturedRequest, MeasuredFleet
-from warmpod_router.protocol.routes import BodyKind
 from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.tenants.usage import UsedTokens
@@ -47,14 +47,14 @@ class Capture:
         self._measured: set[str | None] = set()
         registry.register(self)
 
-    def add(self, context: RequestContext, record: RequestRecord) -> None:
+    def add(self, ended: RequestEnded, request: Submit | None) -> None:
         """Lines are made in batches, since one at a time finds its code gone from the CPU's caches."""
-        if context.used_tokens is None or context.route.body is not BodyKind.PROMPT:
+        if request is None or ended.used is None or not ended.has_prompt:
             return
         if not self._batch:
             asyncio.get_running_loop().call_later(_BATCH_SECONDS, self.flush)
-        self._batch.append(_Served(record, context.request, context.used_tokens, context.conversation))
-        self._batch_tokens += record.prompt_tokens
+        self._batch.append(_Served(ended.past.record, request, ended.used, ended.conversation))
+        self._batch_tokens += ended.past.record.prompt_tokens
         if self._batch_tokens > _BATCH_TOKENS:
             self.flush()
 

@@ -3,7 +3,7 @@
 import msgspec
 
 from warmpod_indexer.scores import PodState
-from warmpod_router.lifecycle.context import RequestRecord
+from warmpod_router.live.records import RequestRecord
 from warmpod_router.scheduling.explanation import Divergence
 
 
