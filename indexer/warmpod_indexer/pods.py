@@ -34,13 +34,15 @@ class PodSpec:
     drain: bool = False
     """Whether it is to get no new work."""
     role: Role = "both"
+    bootstrap_port: int | None = None
+    """Where a prefill pod's KV connector tells decode pods how to reach it, if the engine itself does not say."""
 
     METAVAR = "POD"
     SEPARATOR = r"(?i)[\s,]+(?=https?://)"
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Reads `http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,role=ROLE][,drain=true]`."""
+        """Reads `http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,role=ROLE][,drain=true]` and so on."""
         url, *parts = (part.strip() for part in text.split(","))
         scheme, _, location = url.rstrip("/").removesuffix("/v1").partition("://")
         if (scheme := scheme.lower()) not in _DEFAULT_PORTS:
@@ -60,9 +62,12 @@ class PodSpec:
                 options[key] = SWITCHES[value.lower()]
             elif key == "role" and value.lower() in ROLES:
                 options[key] = value.lower()
+            elif key == "bootstrap-port" and value.isdecimal() and 1 <= int(value) <= 65535:
+                options[key] = int(value)
             else:
                 expected = (
-                    f"events=ENDPOINT, replay=ENDPOINT, role={'|'.join(ROLES)}, drain=true or ranks=1..{MAX_RANKS}"
+                    f"events=ENDPOINT, replay=ENDPOINT, role={'|'.join(ROLES)}, bootstrap-port=PORT, "
+                    f"drain=true or ranks=1..{MAX_RANKS}"
                 )
                 raise ValueError(f"expected {expected}, not {part!r}")
         address = Address.parse(location)
@@ -70,7 +75,7 @@ class PodSpec:
             if key in options and options[key].address.host == "*":
                 dialled = Endpoint(Address(address.host, options[key].address.port))
                 raise ValueError(f"{key}= is dialled, so it needs a host, as in {key}={dialled}")
-        return cls(address, scheme, **options)
+        return cls(address, scheme, bootstrap_port=options.pop("bootstrap-port", None), **options)
 
     def local_rank(self, rank: int) -> int:
         """The rank whose events arrive on port + `rank`. An engine adds its own number, and a sidecar the local one."""

@@ -22,10 +22,10 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
-        self._queries = self._counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
-        self._hits = self._counter("prefix_cache_hits", "Prompt tokens found in the cache.")
-        self._prompt_tokens = self._counter("prompt_tokens", "Prompt tokens, cached or not.")
-        self._output_tokens = self._counter("generation_tokens", "Tokens generated.")
+        self._queries = self.counter("prefix_cache_queries", "Prompt tokens looked up in the cache.")
+        self._hits = self.counter("prefix_cache_hits", "Prompt tokens found in the cache.")
+        self._prompt_tokens = self.counter("prompt_tokens", "Prompt tokens, cached or not.")
+        self._output_tokens = self.counter("generation_tokens", "Tokens generated.")
         self._first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token.")
         self._latency = self._histogram("e2e_request_latency_seconds", "From arrival to the last token.")
         self._finished = Counter(
@@ -49,7 +49,8 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         scheduler, cache = self._scheduler, self._scheduler.cache
         yield _gauge("num_requests_running", "Requests in the batch.", len(scheduler.running), self._labels)
-        yield _gauge("num_requests_waiting", "Requests that wait for room.", len(scheduler.waiting), self._labels)
+        waiting = len(scheduler.waiting) + len(scheduler.receiving)
+        yield _gauge("num_requests_waiting", "Requests that wait for room, or for a transfer.", waiting, self._labels)
         yield _gauge("kv_cache_usage_perc", "The share of the cache that requests hold.", cache.usage, self._labels)
         preemptions = CounterMetricFamily("vllm:num_preemptions", "Requests preempted.", labels=list(self._labels))
         preemptions.add_metric(list(self._labels.values()), scheduler.preemptions)
@@ -69,7 +70,7 @@ class Metrics(Collector):
         }
         yield _gauge("lora_requests_info", "Adapters with requests. The value is the time.", time.time(), adapters)
 
-    def _counter(self, name: str, description: str) -> Counter:
+    def counter(self, name: str, description: str) -> Counter:
         return Counter(f"vllm:{name}", description, self._labels, registry=self.registry).labels(**self._labels)
 
     def _histogram(self, name: str, description: str) -> Histogram:

@@ -57,6 +57,9 @@ class WorkerSettings(PublisherSettings, CostSettings):
     prefix_caching: Annotated[bool, "Reuse the KV cache of earlier requests."] = True
     prompt_tokens_details: Annotated[bool, "Report cached_tokens in usage."] = True
     reset_route: Annotated[bool, "Serve POST /reset_prefix_cache."] = False
+    kv_transfer: Annotated[bool, "Take either leg of a split request, by vLLM's kv_transfer_params. Timed only."] = (
+        False
+    )
 
     adapter: Annotated[tuple[AdapterOption, ...], "A LoRA adapter to load at start. If timed, a name is enough."] = ()
     adapter_routes: Annotated[bool, "Serve /v1/load_lora_adapter and /v1/unload_lora_adapter."] = False
@@ -78,6 +81,8 @@ class WorkerSettings(PublisherSettings, CostSettings):
             raise UsageError("--adapter-dir has no effect without --adapter-routes")
         if self.adapter_dir and not self.adapter_dir.is_dir():
             raise UsageError(f"--adapter-dir {self.adapter_dir} is not a folder")
+        if self.kv_transfer and not (self.timed and self.kv_layout == "unified"):
+            raise UsageError("--kv-transfer needs --backend timed and --kv-layout unified: no real KV cache is sent")
         if self.replay and not (self.events or self.events_to):
             raise UsageError("--replay needs --events or --events-to")
 

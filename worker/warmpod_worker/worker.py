@@ -2,11 +2,14 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from aiohttp import web
 
 from warmpod_proto.kv.events import encode_batch
 from warmpod_proto.kv.publisher import Publisher
@@ -20,6 +23,7 @@ from warmpod_worker.generation import Generation
 from warmpod_worker.metrics import Metrics
 from warmpod_worker.settings import WorkerSettings
 from warmpod_worker.text import TextStream
+from warmpod_worker.transfer import TransferParams, Transfers
 
 _log = logging.getLogger(__name__)
 
@@ -46,6 +50,9 @@ class Worker:
         self._has_work = asyncio.Event()
         self._stepping = asyncio.Lock()
         self._loop: asyncio.Task[None] | None = None
+        self.transfers: Transfers | None = None
+        if settings.kv_transfer:
+            self.transfers = Transfers(settings, self.scheduler, self.metrics, self._has_work.set, self._fail)
 
     def start(self, tasks: BackgroundTasks) -> None:
         self._loop = tasks.start(self._run())
@@ -71,7 +78,7 @@ class Worker:
     async def reset_cache(self) -> bool:
         """Drops every cached block. As in vLLM, that fails while requests run."""
         async with self._stepping:
-            if self.scheduler.running:
+            if self.scheduler.running or self.scheduler.receiving or self.scheduler.pinned:
                 return False
             self.scheduler.cache.clear()
             self._settle()
@@ -85,7 +92,9 @@ class Worker:
         return self.adapters.served[model].adapter
 
     @contextlib.contextmanager
-    def generating(self, sequence: Sequence, text: TextStream) -> Iterator[Generation]:
+    def generating(
+        self, sequence: Sequence, text: TextStream, params: TransferParams | None = None
+    ) -> Iterator[Generation]:
         """Runs a sequence. Leaving early, as when a client disconnects, ends it and frees its blocks."""
         if len(self._generations) >= _MOST_REQUESTS:
             raise ApiError(429, f"The worker already has {_MOST_REQUESTS} requests.", headers={"Retry-After": "1"})
@@ -93,10 +102,22 @@ class Worker:
         self._generations[sequence] = generation = Generation(sequence, text)
         self._has_work.set()
         try:
-            yield generation
+            with self.transfers.leg(sequence, params) if self.transfers and params else contextlib.nullcontext():
+                yield generation
         finally:
             if sequence.finish_reason is None:
                 self._abandoned.append(sequence)
+                self._has_work.set()
+
+    def offer(self, http: web.Request, sequence: Sequence) -> dict[str, TransferParams]:
+        """What the answer to a prefill leg says besides."""
+        params = self.transfers.offer(http, sequence) if self.transfers else None
+        return {"kv_transfer_params": params} if params else {}
+
+    def _fail(self, sequence: Sequence, error: ApiError) -> None:
+        """Its caller then leaves, which ends it."""
+        if generation := self._generations.get(sequence):
+            generation.fail(error)
 
     async def _run(self) -> None:
         while True:
@@ -108,14 +129,16 @@ class Worker:
                     _log.exception("A step failed. Its requests get an error, and the cache starts empty")
                     self._fail_running()
                 self._settle()
-            if self.scheduler.idle:
-                self._has_work.clear()
             # The callers write this step's tokens before the next step takes the processor.
             await asyncio.sleep(0)
 
     async def _step(self) -> None:
         self._settle()
-        if not (batch := self.scheduler.schedule()):
+        batch = self.scheduler.schedule()
+        if self.transfers:
+            self.transfers.begin(batch.transfers)
+        if not batch:
+            self._has_work.clear()  # What still waits, waits for a transfer or for pinned blocks.
             return
         sampled = self.scheduler.complete(batch, await self.backend.run(batch))
         self.metrics.on_step(len(sampled))
@@ -137,7 +160,7 @@ class Worker:
                 self.scheduler.stop(sequence)
                 self._forget(sequence)
         self._abandoned.clear()
-        for adapter in self.adapters.free_drained(self._generations):
+        for adapter in self.adapters.free_drained(itertools.chain(self._generations, self.scheduler.pinned)):
             self.scheduler.forget_adapter(adapter)
         if events := self.scheduler.cache.take_events():
             self._publisher.publish(encode_batch(time.time(), events))
@@ -149,6 +172,8 @@ class Worker:
                 self.scheduler.stop(sequence)
                 generation.fail(ApiError(500, "The model failed on this batch. The worker's log has the cause."))
                 self._forget(sequence)
+        for sequence in list(self.scheduler.pinned):
+            self.scheduler.unpin(sequence)
         self.scheduler.cache.clear()
 
     def _forget(self, sequence: Sequence) -> None:

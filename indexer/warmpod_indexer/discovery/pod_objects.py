@@ -104,6 +104,7 @@ class ReadyPods:
             instance=pod.metadata.uid,
             drain=_drains(pod),
             role=role,
+            bootstrap_port=_annotation(pod, "bootstrap-port", highest_port()),
         )
 
 

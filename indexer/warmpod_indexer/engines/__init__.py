@@ -8,15 +8,19 @@ from warmpod_indexer.engines.sglang import Sglang
 from warmpod_indexer.engines.vllm import Vllm
 from warmpod_indexer.engines.worker import WarmpodWorker
 from warmpod_indexer.pods import Catalog
+from warmpod_indexer.tokens.request import InferenceRequest
 
 __all__ = [
     "ENGINES",
     "IDENTIFYING_PAGES",
     "PRIORITY_HEADERS",
     "STRIPPED_OPTIONS",
+    "TRANSFER_FIELDS",
+    "TRANSFER_HEADERS",
     "Engine",
     "by_owner",
     "by_pages",
+    "can_split",
     "listed_name",
 ]
 
@@ -25,6 +29,8 @@ PRIORITY_HEADERS = tuple({engine.priority_header for engine in ENGINES if engine
 IDENTIFYING_PAGES = ("/metrics", "/kv_event_sources", "/server_info")
 """What `by_pages` goes by."""
 STRIPPED_OPTIONS = {field: option for engine in ENGINES for field, option in engine.stripped_options.items()}
+TRANSFER_FIELDS = frozenset(field for engine in ENGINES for field in engine.transfer_fields)
+TRANSFER_HEADERS = frozenset(header for engine in ENGINES for header in engine.transfer_headers)
 
 
 def by_owner(owner: str | None) -> type[Engine] | None:
@@ -35,6 +41,11 @@ def by_owner(owner: str | None) -> type[Engine] | None:
 def by_pages(pages: Mapping[str, bytes]) -> type[Engine] | None:
     """The engine that serves these pages, for a pod whose `/v1/models` a proxy has rewritten."""
     return next((engine for engine in ENGINES if engine.serves(pages)), None)
+
+
+def can_split(request: InferenceRequest) -> bool:
+    """Whether every engine that has the choice may split the request."""
+    return all(engine.can_split(request) for engine in ENGINES)
 
 
 def listed_name(model: str, fields: Mapping[str, object], catalog: Catalog) -> str:

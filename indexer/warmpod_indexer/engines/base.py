@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple, Self
 
 from warmpod_indexer.engines.gauges import MetricNames
+from warmpod_indexer.engines.handshake import Handshake, TransferRules
 from warmpod_indexer.engines.slots import SlotLayout
-from warmpod_indexer.pods import Catalog, EngineLoad, PodSpec
+from warmpod_indexer.pods import Catalog, EngineLoad, PodSpec, Role
+from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
 from warmpod_proto.runtime.addresses import Address, Endpoint
 
@@ -42,6 +44,8 @@ class Advice(NamedTuple):
     salt_on: str = "Use an engine that honours cache_salt, or give each tenant pods of its own."
     hit_rule: str = "With EAGLE or MTP, use vLLM 0.33 or later, whose events show their rule."
     bind_rule: str = "An endpoint with `*` binds, and any other connects."
+    transfer_on: str = "Use vLLM, SGLang or warmpod worker for both roles, or remove the roles."
+    transfer_path: str = "Let the decode pods reach the prefill pods' transfer ports."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +75,12 @@ class Engine:
     """How many decode steps a change to its cache can wait before it is published."""
     stripped_options: ClassVar[Mapping[str, str]] = {}
     """Request options that would corrupt its events: the name of each, by the field that holds it."""
+    transfer_fields: ClassVar[tuple[str, ...]] = ()
+    """The fields of a body that name another pod to dial. On a fleet with roles, only the router may set them."""
+    transfer_headers: ClassVar[tuple[str, ...]] = ()
+    """The same for headers."""
+    bootstrap_path: ClassVar[str | None] = None
+    """One more page for `read`, which a prefill pod serves on its `bootstrap_port`."""
     advice: ClassVar[Advice] = Advice()
 
     version: str | None = None
@@ -85,6 +95,8 @@ class Engine:
     """What a hit needs that its events do not show. Scores are then upper bounds."""
     slots: SlotLayout | None = None
     """Set if its cache is made of slots, and not of blocks."""
+    role: Role | None = None
+    """Set if it can run in no other."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}" if self.version else self.name
@@ -147,6 +159,19 @@ class Engine:
     def is_client_error(self, status: int, body: bytes) -> bool:
         """Whether an answer with a 5xx status reports a mistake in the request. `body` may be only its start."""
         return False
+
+    @classmethod
+    def can_split(cls, request: InferenceRequest) -> bool:
+        """False if the request, when split, could get another answer than when served whole."""
+        return True
+
+    def transfer_rules(self, spec: PodSpec) -> TransferRules | None:
+        """None if the pod can take neither leg of a split request."""
+        return None
+
+    def handshake(self, spec: PodSpec) -> Handshake | None:
+        """For the requests that this pod prefills."""
+        return None
 
     def at_least(self, *release: int) -> bool | None:
         """None if the version is not known. A build from source without a release number has none."""

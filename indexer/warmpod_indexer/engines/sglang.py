@@ -8,9 +8,10 @@ import msgspec
 
 from warmpod_indexer.engines.base import ANY_HOST, Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity
+from warmpod_indexer.engines.handshake import BodyChanges, Handshake, Split, TransferRules
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
 from warmpod_indexer.engines.sglang_rendering import RENDERING
-from warmpod_indexer.pods import MAX_RANKS, Catalog
+from warmpod_indexer.pods import MAX_RANKS, Catalog, PodSpec, Role
 from warmpod_indexer.tokens.rules import RenderingRules
 from warmpod_proto.runtime.addresses import Address
 
@@ -28,6 +29,8 @@ _MOST_COLONS = 4
 # These take an adapter's name, and do not pass it on to the scheduler.
 _ROUTES_WITHOUT_ADAPTERS = ("/v1/responses", "/v1/rerank", "/v1/classify", "/classify")
 _GENERATION_ROUTES = ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/generate")
+_ROLES: dict[str | None, Role] = {"prefill": "prefill", "decode": "decode"}
+_BOOTSTRAP_PORT = 8998
 
 
 class _KvEvents(msgspec.Struct):
@@ -58,8 +61,36 @@ class _ServerInfo(msgspec.Struct):
     enable_priority_scheduling: bool | None = None
     schedule_low_priority_values_first: bool | None = None
     uses_mamba_radix_cache: bool | None = None
+    disaggregation_mode: str | None = None
+    disaggregation_bootstrap_port: int | None = None
     internal_states: list[_SchedulerState] = []
     kv_events: _KvEvents | msgspec.UnsetType | None = msgspec.UNSET
+
+
+@dataclass(frozen=True)
+class Bootstrap(Handshake):
+    """The legs meet in a room on the prefill pod's bootstrap server. That pod cuts its own output short."""
+
+    at_once = True
+    port: int
+    ranks: int
+
+    def prefill_changes(self, split: Split) -> BodyChanges:
+        return self._changes(split, split.prefill_rank)
+
+    def decode_changes(self, split: Split, prefill_answer: bytes) -> BodyChanges:
+        return self._changes(split, split.decode_rank)
+
+    def _changes(self, split: Split, rank: int | None) -> BodyChanges:
+        # The engine gives a batch the rooms that follow this one. By default, a room's remainder picks the rank.
+        room = int(split.id[:15], 16) // self.ranks * self.ranks + (split.prefill_rank or 0)
+        return {
+            "bootstrap_host": f"[{split.prefill_host}]" if ":" in split.prefill_host else split.prefill_host,
+            "bootstrap_port": self.port,
+            "bootstrap_room": room,
+            "routed_dp_rank": msgspec.UNSET if rank is None else rank,
+            "disagg_prefill_dp_rank": msgspec.UNSET if split.prefill_rank is None else split.prefill_rank,
+        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +103,15 @@ class Sglang(Engine):
     health_paths = ("/ready", "/v1/models")
     metrics = _METRICS
     event_delay_steps = 40
+    priority_header = "x-override-priority"
+    transfer_fields = (
+        "bootstrap_host",
+        "bootstrap_port",
+        "bootstrap_room",
+        "bootstrap_pair_key",
+        "disagg_prefill_dp_rank",
+    )
+    transfer_headers = tuple(f"x-override-{field.replace('_', '-')}" for field in transfer_fields)
     advice = Advice(
         caching_on="Start the engine without --disable-radix-cache.",
         cached_tokens_on="Start the engine with --enable-cache-report.",
@@ -80,10 +120,14 @@ class Sglang(Engine):
         salt_on="Upgrade to SGLang 1.0.1 or later.",
         hit_rule="On a sliding-window or Mamba model, upgrade to SGLang 1.0.1, which says that it is one.",
         bind_rule="An endpoint with `*` or 0.0.0.0 binds, and any other connects.",
+        transfer_on="Start each engine with --disaggregation-mode prefill or decode, as its role is.",
+        transfer_path="Let the decode pods reach the prefill pods' --disaggregation-bootstrap-port (8998) and transfer "
+        "ports, and give both the same --disaggregation-transfer-backend.",
     )
 
     priority_sign: int = 0
     """1 if higher priorities go first, -1 if lower ones do, and 0 without priority scheduling."""
+    bootstrap_port: int | None = None
 
     @property
     def rendering(self) -> RenderingRules:
@@ -106,6 +150,8 @@ class Sglang(Engine):
             ranks=source.dp_size if source else info.dp_size,
             publishes=None if info.kv_events is msgspec.UNSET else source is not None,
             events=_event_config(source) if source and 1 <= source.dp_size <= MAX_RANKS else None,
+            role=_ROLES.get(info.disaggregation_mode),
+            bootstrap_port=info.disaggregation_bootstrap_port,
             unannounced_state=_unannounced_state(info),
             priority_sign=bool(info.enable_priority_scheduling)
             * (-1 if info.schedule_low_priority_values_first else 1),
@@ -136,6 +182,14 @@ class Sglang(Engine):
             if served and base in served.names and adapter in served.adapters:
                 return str(adapter)
         return None
+
+    def transfer_rules(self, spec: PodSpec) -> TransferRules | None:
+        if self.role is None:
+            return None
+        return TransferRules(self.name, (*_GENERATION_ROUTES, "/v1/messages"), is_required=True)
+
+    def handshake(self, spec: PodSpec) -> Handshake:
+        return Bootstrap(spec.bootstrap_port or self.bootstrap_port or _BOOTSTRAP_PORT, self.ranks or spec.ranks)
 
     def _honours_salt(self, route: str) -> bool | None:
         if route == "/v1/messages":

@@ -4,7 +4,9 @@ import shlex
 from dataclasses import dataclass
 
 from warmpod_indexer.engines.base import Advice
+from warmpod_indexer.engines.handshake import TransferRules
 from warmpod_indexer.engines.vllm import Vllm
+from warmpod_indexer.pods import PodSpec
 from warmpod_indexer.tokens.rules import DEFAULT_RULES, RenderingRules
 from warmpod_proto.runtime.addresses import Endpoint
 
@@ -18,6 +20,8 @@ class WarmpodWorker(Vllm):
         caching_on="Start the worker without --no-prefix-caching.",
         cached_tokens_on="Start the worker without --no-prompt-tokens-details.",
         bind_rule="--events binds, and --events-to connects.",
+        transfer_on="Start both workers with --kv-transfer.",
+        transfer_path="Let the decode worker reach the prefill worker's HTTP port, and give both one tokenizer.",
     )
 
     @property
@@ -26,6 +30,10 @@ class WarmpodWorker(Vllm):
 
     def _honours_salt(self, route: str) -> bool:
         return True
+
+    def transfer_rules(self, spec: PodSpec) -> TransferRules | None:
+        """With --kv-transfer it has NIXL's metrics. Without, it refuses transfer parameters."""
+        return super().transfer_rules(spec) if self.has_nixl else None
 
     def event_flags(self, endpoint: str, binds: bool, replay_port: int, topic: str) -> str:
         return f"--events {endpoint}" if binds else f"--events-to {endpoint} --topic {shlex.quote(topic)}"

@@ -14,6 +14,7 @@ from warmpod_indexer.fleet.pacing import Pacing
 from warmpod_indexer.fleet.pod import Change, Pod, PodListener
 from warmpod_indexer.fleet.routes import PodRoutes
 from warmpod_indexer.pods import Role
+from warmpod_proto.runtime.addresses import Address
 
 log = logging.getLogger(__name__)
 
@@ -66,15 +67,18 @@ class DescriptionReader:
             if (found := engines.by_pages(pages)) and found is not type(pod.engine):
                 self._set_engine(found())
         pages |= await self._routes.pages([path for path in pod.engine.pages if path not in pages])
+        if (port := self.given.bootstrap_port) and (path := pod.engine.bootstrap_path):
+            page = await self._routes.page_at(f"http://{Address(pod.spec.address.host, port)}{path}")
+            pages |= {} if page is None else {path: page}
         engine = pod.engine
-        for path in pages.keys() & engine.pages:
+        for path in pages.keys() & {*engine.pages, engine.bootstrap_path}:
             with contextlib.suppress(ValueError):
                 engine = engine.read(path, pages[path])
         self._set_engine(engine)
 
     def update_sources(self, first_rank: int) -> None:
         pod = self._pod
-        spec = pod.engine.with_rank_ports(replace(self.given, first_rank=first_rank))
+        spec = pod.engine.with_rank_ports(replace(self.given, first_rank=first_rank, role=pod.spec.role))
         if self._finds_sources:
             spec = pod.engine.with_event_sources(spec)
         if spec != pod.spec:
@@ -90,8 +94,10 @@ class DescriptionReader:
             self._notify(self._pod, Change.DRAIN)
 
     def set_role(self, role: Role) -> None:
-        if role != self.given.role:
-            self.given, self._pod.spec = replace(self.given, role=role), replace(self._pod.spec, role=role)
+        """An engine that can run in only one role has that, whatever was given."""
+        self.given = replace(self.given, role=role)
+        if (role := self._pod.engine.role or role) != self._pod.spec.role:
+            self._pod.spec = replace(self._pod.spec, role=role)
             log.info("pod %s now has the role %s", self._pod.id, role)
             self._notify(self._pod, Change.ROLE)
 
@@ -99,3 +105,4 @@ class DescriptionReader:
         if engine != self._pod.engine:
             self._pod.engine = engine
             self._notify(self._pod, Change.ENGINE)
+            self.set_role(self.given.role)

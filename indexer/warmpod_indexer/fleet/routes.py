@@ -47,6 +47,16 @@ class PodRoutes:
             return None
         return reply.body if reply and reply.status == 200 else None
 
+    async def page_at(self, url: str) -> bytes | None:
+        """A page on another port of the pod, which does not get the engine's key."""
+        try:
+            reply = await self._calls.call(
+                "GET", url, None, self._timeout, {"authorization": ""}, max_bytes=_MAX_PAGE_BYTES
+            )
+        except EngineError:
+            return None
+        return reply.body if reply.status == 200 else None
+
     async def pages(self, paths: Sequence[str]) -> dict[str, bytes]:
         bodies = await asyncio.gather(*map(self.page, paths))
         return {path: body for path, body in zip(paths, bodies, strict=True) if body is not None}

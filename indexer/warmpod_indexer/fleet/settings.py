@@ -15,7 +15,7 @@ class FleetSettings(DiscoverySettings):
     pod: Annotated[
         tuple[PodSpec, ...],
         "A serving pod: http://H:P[,events=tcp://H:P][,replay=tcp://H:P][,ranks=N][,role=prefill|decode|both]"
-        "[,drain=true].",
+        "[,bootstrap-port=P][,drain=true].",
         "reloads",
     ] = ()
     engine_api_key_file: Annotated[Path | None, "File with the API key that engines ask for."] = None

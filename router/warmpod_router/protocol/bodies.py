@@ -5,7 +5,7 @@ import base64
 import contextlib
 import hmac
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypeVar
 
 import msgspec
@@ -48,7 +48,8 @@ def with_model(body: bytes, model: str) -> bytes:
     return with_fields(body, {"model": model})
 
 
-def with_fields(body: bytes, changes: dict[str, object]) -> bytes:
+def with_fields(body: bytes, changes: Mapping[str, object]) -> bytes:
+    """`msgspec.UNSET` removes a field."""
     return _changed(body, leniently(_decode_fields, body), changes)
 
 
@@ -56,12 +57,14 @@ async def off_loop_if_large(edit: Callable[[bytes, _Change], _Result], body: byt
     return edit(body, change) if len(body) <= _INLINE_BYTES else await asyncio.to_thread(edit, body, change)
 
 
-def _changed(body: bytes, fields: dict[str, msgspec.Raw], changes: dict[str, object]) -> bytes:
+def _changed(body: bytes, fields: dict[str, msgspec.Raw], changes: Mapping[str, object]) -> bytes:
+    added = {name: value for name, value in changes.items() if value is not msgspec.UNSET}
     if fields and changes.keys().isdisjoint(fields):
         end = body.rindex(b"}")
-        return b"%b,%b%b" % (body[:end], msgspec.json.encode(changes)[1:-1], body[end:])
+        return b"%b,%b%b" % (body[:end], msgspec.json.encode(added)[1:-1], body[end:]) if added else body
+    kept = {name: value for name, value in fields.items() if name in added or name not in changes}
     # Encoding anew also drops a second copy of a key, which the engine might prefer. Values keep their bytes.
-    return msgspec.json.encode(fields | changes)
+    return msgspec.json.encode(kept | added)
 
 
 def _without_stripped_options(fields: dict[str, msgspec.Raw]) -> dict[str, object]:

@@ -42,7 +42,10 @@ class CompletionAnswer:
                     yield chunks
             end = data_event({**self._head, "choices": [], "usage": self._usage()}) if options.include_usage else b""
         except ApiError as error:
-            end = data_event(error.body())
+            # As in vLLM, a chat that fails before its first token has already named its role.
+            role = {**self._head, "choices": [_choice(0, {"delta": {"role": "assistant", "content": ""}}, None)]}
+            is_unopened = self._chat and not self._generations[0].sequence.output_length
+            end = data_event(role) * is_unopened + data_event(error.body())
         yield end + b"data: [DONE]\n\n"
 
     async def _choice_events(self, index: int, source: Generation, usage: bool) -> AsyncGenerator[bytes, None]:

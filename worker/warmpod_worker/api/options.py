@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_worker.engine.sequence import Sampling
+from warmpod_worker.transfer import TransferParams
 
 _Count = Annotated[int, Meta(ge=1)]
 _ShortText = Annotated[str, Meta(max_length=1024)]
@@ -23,7 +24,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "use_beam_search": (False,),
     "return_token_ids": (False,),
-    "kv_transfer_params": ({},),
     "modalities": (["text"],),
 }
 # Options that would change only an answer's text. They are ignored where the text is filler.
@@ -56,6 +56,7 @@ class StreamOptions(msgspec.Struct):
 
 
 class Options(msgspec.Struct):
+    kv_transfer_params: TransferParams | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
     max_output_tokens: _Count | None = None

@@ -57,7 +57,8 @@ class ResponseRoutes:
             raise ApiError(400, "A response with this `request_id` is already stored.", param="request_id")
         running = ExitStack()
         sequence = self._prompts.sequence(request, options, tokenizer, tokens)
-        task = self._tasks.start(record.run(running.enter_context(self._worker.generating(*sequence))))
+        generation = running.enter_context(self._worker.generating(*sequence, options.kv_transfer_params))
+        task = self._tasks.start(record.run(generation))
         task.add_done_callback(lambda _: self._finish(record, running))
         if options.store is not False:
             items = [item for item in _items(request) if item.get("role") != "system"]
@@ -73,7 +74,7 @@ class ResponseRoutes:
             task.cancel()  # The client may have left.
         if record.error:
             raise record.error
-        return json_response(record.body())
+        return json_response(record.body() | self._worker.offer(http, generation.sequence))
 
     async def _retrieve(self, http: web.Request) -> web.StreamResponse:
         record = self._find(http.match_info["id"], "response_id").record

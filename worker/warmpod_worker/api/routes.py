@@ -53,6 +53,8 @@ class Routes:
         app = web.Application(middlewares=[openai_errors, self._authenticate], client_max_size=_LARGEST_BODY)
         adapters = AdapterRoutes(self._settings, self._worker)
         self._responses.add_to(app)
+        if self._worker.transfers:
+            self._worker.transfers.add_to(app)
         for api in Api:
             app.router.add_post(api.value, self._generate)
             app.router.add_post(f"{api.value}/render", self._render)
@@ -87,16 +89,22 @@ class Routes:
     async def _generate(self, http: web.Request) -> web.StreamResponse:
         request = await self._parse(http)
         options = read_options(request.fields, filler=self._settings.timed)
+        params = options.kv_transfer_params
+        if params and request.fields["kv_transfer_params"] and (not self._worker.transfers or len(request.prompts) > 1):
+            cause = "`kv_transfer_params` needs a worker with --kv-transfer, and a single prompt."
+            raise ApiError(400, cause, code="unsupported_parameter", param="kv_transfer_params")
         if request.api is Api.RESPONSES:
             return await self._responses.create(http, request, options)
         tokenizer, prompts = await self._prompts.tokenize(request)
         sequences = [self._prompts.sequence(request, options, tokenizer, tokens) for tokens in prompts]
         with contextlib.ExitStack() as running:
-            generations = [running.enter_context(self._worker.generating(*each)) for each in sequences]
+            generations = [running.enter_context(self._worker.generating(*each, params)) for each in sequences]
             if request.api is Api.MESSAGES:
                 block_size = self._worker.backend.cache.block_size
                 message = MessagesAnswer(request.model, generations[0], self._settings, block_size)
-                return await stream(http, message.events()) if options.stream else json_response(await message.whole())
+                if options.stream:
+                    return await stream(http, message.events())
+                return json_response(await message.whole() | self._worker.offer(http, sequences[0][0]))
             answer = CompletionAnswer(
                 request.model,
                 generations,
@@ -105,7 +113,7 @@ class Routes:
             )
             if options.stream:
                 return await stream(http, answer.events(options.stream_options or StreamOptions()))
-            return json_response(await answer.whole())
+            return json_response(await answer.whole() | self._worker.offer(http, sequences[0][0]))
 
     async def _count_tokens(self, http: web.Request) -> web.Response:
         _, (tokens,) = await self._prompts.tokenize(await self._parse(http))

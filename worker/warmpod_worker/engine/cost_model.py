@@ -6,6 +6,7 @@ from typing import Annotated
 
 from warmpod_proto.runtime.settings import Settings
 from warmpod_worker.engine.scheduler import Batch
+from warmpod_worker.engine.sequence import Sequence
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,9 @@ class CostSettings(Settings):
     prefill_token_us: Annotated[float, "Cost model: microseconds to prefill a token."] = 55.0
     prefill_context_ns: Annotated[float, "Cost model: nanoseconds more to prefill a token, per token before it."] = 1.7
     adapter_load_ms: Annotated[float, "Cost model: milliseconds to bring an adapter into the batch."] = 0.0
+    transfer_token_us: Annotated[float, "Cost model: microseconds to fetch a token's KV cache from a prefill pod."] = (
+        10.0
+    )
 
 
 class CostModel:
@@ -25,6 +29,11 @@ class CostModel:
         self._prefill_token = settings.prefill_token_us * 1e-6 * slowdown
         self._prefill_context = settings.prefill_context_ns * 1e-9 * slowdown
         self._adapter_load = settings.adapter_load_ms * 1e-3 * slowdown
+        self._transfer_token = settings.transfer_token_us * 1e-6
+
+    def transfer_seconds(self, sequence: Sequence) -> float:
+        """For a sequence that has just been admitted. It fetches only what it did not hit, while steps go on."""
+        return self._transfer_token * (len(sequence.tokens) - sequence.computed)
 
     def prefill_seconds(self, start: int, count: int) -> float:
         """What `count` tokens from position `start` on add to their steps."""

@@ -17,6 +17,8 @@ class Batch:
     """These compute one token each."""
     prefills: list[tuple[Sequence, int]] = field(default_factory=list)
     """These compute the given number of tokens, in the order in which they were admitted."""
+    transfers: list[Sequence] = field(default_factory=list)
+    """These have been given room for a prompt from another pod. They compute nothing until `Scheduler.received`."""
     decode_context: int = 0
     """The summed length of `decodes`."""
     adapter_loads: int = 0
@@ -36,7 +38,8 @@ class Batch:
 class Scheduler:
     """First come, first served. When memory runs out, the newest sequence is preempted and later computed again.
 
-    Calls alternate: `schedule`, then `complete` or `fast_forward`. Only `add` may come between them.
+    Calls alternate: `schedule`, then `complete` or `fast_forward`. Only `add`, `received` and `unpin` may come
+    between them.
     """
 
     def __init__(
@@ -50,6 +53,8 @@ class Scheduler:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self.receiving: list[Sequence] = []
+        self.pinned: set[Sequence] = set()
         self.preemptions = 0
         self._max_sequences = max_sequences
         self._prefill_tokens = prefill_tokens
@@ -73,10 +78,22 @@ class Scheduler:
         """Ends a sequence early, wherever it is."""
         if sequence.finish_reason is None:
             sequence.finish_reason = reason
-            if sequence.blocks:
-                self._vacate(sequence)
-            else:
+            if not sequence.blocks:
                 self.waiting.remove(sequence)
+            elif sequence.keeps_blocks and reason != "abort":
+                self._unseat(sequence)
+                self.pinned.add(sequence)
+            else:
+                self._vacate(sequence)
+
+    def received(self, sequence: Sequence) -> None:
+        """Its transfer has ended. It computes its last prompt token again, to get logits."""
+        sequence.is_remote = False
+
+    def unpin(self, sequence: Sequence) -> None:
+        if sequence in self.pinned:
+            self.pinned.remove(sequence)
+            self.cache.release(sequence)
 
     def forget_adapter(self, adapter: Adapter) -> None:
         """Drops all that is kept for an adapter that no sequence uses any more."""
@@ -87,6 +104,10 @@ class Scheduler:
     def schedule(self) -> Batch:
         batch, budget, preemptions = Batch(), self._prefill_tokens, self.preemptions
         block_size = self.cache.block_size
+        for sequence in [each for each in self.receiving if not each.is_remote]:
+            self.receiving.remove(sequence)
+            self.running.append(sequence)
+            sequence.computed = len(sequence.tokens) - 1
         # Preemption shortens the list from its end, which this loop has not reached yet.
         for sequence in self.running:
             length = len(sequence.tokens)
@@ -166,25 +187,31 @@ class Scheduler:
         return True
 
     def _vacate(self, sequence: Sequence) -> None:
-        self.running.remove(sequence)
-        self._running_adapters[sequence.adapter] -= 1
+        self._unseat(sequence)
         self.cache.release(sequence)
         sequence.computed = sequence.sealed = 0
 
+    def _unseat(self, sequence: Sequence) -> None:
+        (self.receiving if sequence in self.receiving else self.running).remove(sequence)
+        self._running_adapters[sequence.adapter] -= 1
+
     def _admit(self, batch: Batch, budget: int) -> None:
         passed_over = []
-        while self.waiting and budget and len(self.running) < self._max_sequences:
+        while self.waiting and budget and len(self.running) + len(self.receiving) < self._max_sequences:
             sequence = self.waiting[0]
             if not self._has_seat(sequence.adapter):
                 passed_over.append(self.waiting.popleft())
                 continue
             if not self.cache.admit(sequence):
                 break
-            self.running.append(self.waiting.popleft())
+            (self.receiving if sequence.is_remote else self.running).append(self.waiting.popleft())
             self._seat(batch, sequence.adapter)
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = sequence.computed
-            budget -= self._prefill(batch, sequence, budget)
+            if sequence.is_remote:
+                batch.transfers.append(sequence)
+            else:
+                budget -= self._prefill(batch, sequence, budget)
         self.waiting.extendleft(reversed(passed_over))
 
     def _has_seat(self, adapter: Adapter | None) -> bool:

@@ -45,6 +45,10 @@ class Sequence:
     sampling: Sampling = Sampling()
     script: TokenIds | None = field(default=None, repr=False)
     """The output, for `Scheduler.fast_forward`, which runs no model. Zeros, where it is missing or too short."""
+    keeps_blocks: bool = False
+    """For the prefill leg of a split request: its blocks stay pinned after its end, until `Scheduler.unpin`."""
+    is_remote: bool = False
+    """For the decode leg: its prompt's keys and values come from another pod. It is False once they have."""
 
     prompt_length: int = field(init=False)
     max_length: int = field(init=False)
