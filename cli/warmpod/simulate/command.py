@@ -13,8 +13,9 @@ from warmpod.simulate import plot, report, search
 from warmpod.simulate.bound import pooled_bound
 from warmpod.simulate.report import Row
 from warmpod.simulate.results import Result
+from warmpod.simulate.scaling import ScalingSimulation
 from warmpod.simulate.settings import Goal, SimulateSettings
-from warmpod.simulate.simulation import simulate
+from warmpod.simulate.simulation import Simulation
 from warmpod.simulate.trace import read_trace
 from warmpod.simulate.traffic import Traffic
 from warmpod.simulate.workloads import WORKLOADS, generate
@@ -152,9 +153,8 @@ class _Study:
     def _run(self, policy: PolicyName, pods: int, speed: float, goal: Goal | None) -> Result | None:
         self._progress.reset(self._task, description=f"{policy}, {pods} pods, speed {speed:.3g}")
         setup = self._setup(pods, speed)
-        return simulate(
-            self._traffic, setup, policy, goal, lambda ended: self._progress.update(self._task, completed=ended)
-        )
+        simulation = (ScalingSimulation if setup.fleet_changes else Simulation)(self._traffic, setup, policy, goal)
+        return simulation.run(lambda ended: self._progress.update(self._task, completed=ended))
 
     def _setup(self, pods: int, speed: float) -> SimulateSettings:
         """A fleet of another size has the same share of slow pods."""

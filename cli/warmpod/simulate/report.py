@@ -35,6 +35,8 @@ def json_line(row: Row, settings: SimulateSettings) -> str:
         fields |= {"slo": str(settings.slo), "slo_met": row.result is not None, "at_limit": row.at_limit}
         if row.result is None:
             fields["pods" if settings.find == "pods" else "speed"] = None
+    if not settings.fleet_changes:
+        del fields["pod_hours"], fields["warmed_tokens"]
     if not fields["tenants"]:
         del fields["tenants"]
     rounded = {key: float(f"{value:.6g}") if isinstance(value, float) else value for key, value in fields.items()}
@@ -54,6 +56,8 @@ def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSetting
         heading += ", closed loop"
     elif traffic.duration and not finds_speed:
         heading += f", {len(traffic.arrivals) / traffic.duration * settings.speed:,.1f} requests/s"
+    if settings.fleet_changes:
+        heading += f"\nThen: {', '.join([*map(str, settings.change), *['autoscaling'] * settings.autoscale])}"
     if goal:
         heading += f"\nThe {'highest --speed' if finds_speed else 'fewest --pods'} with {goal} s or less"
     refusals = any(row.result and row.result.refused for row in rows)
@@ -62,6 +66,8 @@ def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSetting
     found = [] if goal is None else ["speed" if finds_speed else "pods"]
     for name in [*found, "hit\nrate", *_TIMES.values(), *["turns\n/hour"] * closed_loop, *["refused"] * refusals]:
         table.add_column(name, justify="right", overflow="fold")
+    if settings.fleet_changes:
+        table.add_column("pod\nhours", justify="right")
     for row in rows:
         value = f"{'≥' * row.at_limit}{row.speed:.3g}" if finds_speed else str(row.pods)
         if row.result is None:
@@ -72,6 +78,7 @@ def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSetting
                 *[value] * len(found),
                 *_cells(row.result, closed_loop),
                 *[f"{row.result.refused:,}"] * refusals,
+                *[f"{row.result.pod_hours or 0:.2f}"] * settings.fleet_changes,
             )
             for tenant, result in sorted(row.result.tenants.items(), key=lambda each: -each[1].requests)[
                 :_MOST_TENANTS

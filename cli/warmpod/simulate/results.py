@@ -28,6 +28,9 @@ class Result(msgspec.Struct, frozen=True):
     """Until nine in ten have ended. After that only the few longest conversations are left, and the fleet idles."""
     tenants: dict[str, "Result"] = {}
     """The same for each tenant that had a request served."""
+    pod_hours: float | None = None
+    """Set if the fleet changed, as is the next."""
+    warmed_tokens: int | None = None
 
     def meets(self, goal: Goal) -> bool:
         return not self.refused and getattr(self, goal.measure) <= goal.seconds

@@ -9,6 +9,7 @@ from warmpod_router.scheduling.policies import PolicyName
 from warmpod_worker.engine.cost_model import CostSettings
 
 _GOAL = re.compile(r"(?:(?:(ttft|e2e)[_-])?(mean|p50|p90|p99) *(?:<=|[=<:]) *)?(\d*\.?\d+) *(ms|s)?", re.IGNORECASE)
+_CHANGE = re.compile(r"(add|drain|replace) *(?:[:=] *(\d{1,9}))? *@ *(\d{1,9}(?:\.\d*)?) *s?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,28 @@ class Goal:
 
     def __str__(self) -> str:
         return f"{self.measure}={self.seconds:g}"
+
+
+@dataclass(frozen=True)
+class FleetChange:
+    action: str
+    pods: int
+    seconds: float
+
+    METAVAR = "CHANGE"
+    SEPARATOR = ","
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (match := _CHANGE.fullmatch(text.strip())) or not 0 < int(match[2] or 1) <= 4096:
+            raise ValueError(
+                f"expected add, drain or replace, then a number of pods and a time in seconds, "
+                f"as in add:4@600, not {text!r}"
+            )
+        return cls(match[1].lower(), int(match[2] or 1), float(match[3]))
+
+    def __str__(self) -> str:
+        return f"{self.action}:{self.pods}@{self.seconds:g}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +83,28 @@ class Setup(CostSettings):
     ] = None
     estimated: Annotated[bool, "Pods publish no KV events, so the routers estimate their caches."] = False
     stream: Annotated[bool, "Clients stream, so the routers see each answer's first byte."] = True
+    change: Annotated[
+        tuple[FleetChange, ...],
+        "Change the fleet at a time in seconds: add:4@600, drain:4@600, or replace:1@600 for a rolling update of all "
+        "pods, one at a time.",
+    ] = ()
+    autoscale: Annotated[bool, "Start with --pods, and then scale by the routers' pods_wanted."] = False
+    max_pods: Annotated[int | None, "The most pods of a role that --autoscale may have.", "positive"] = None
+    startup_seconds: Annotated[float, "Seconds from a new pod's creation until it is ready."] = 120.0
+    warm: Annotated[bool, "The routers hand caches over when the fleet changes."] = False
+    pod_deletion_cost: Annotated[bool, "The pods whose loss costs least are removed first, not the newest."] = False
     seed: Annotated[int, "The same seed gives the same result."] = 0
+
+    @property
+    def fleet_changes(self) -> bool:
+        return bool(self.change) or self.autoscale
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if (self.warm or self.pod_deletion_cost) and not self.fleet_changes:
+            raise UsageError("--warm and --pod-deletion-cost need a fleet that changes, by --change or --autoscale")
+        if self.max_pods and not self.autoscale:
+            raise UsageError("--max-pods needs --autoscale")
         if self.slow_pods > self.pods:
             raise UsageError(f"--slow-pods is {self.slow_pods}, but there are only {self.pods} pods")
 
@@ -97,5 +138,7 @@ class SimulateSettings(Setup):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.find == "pods" and self.autoscale:
+            raise UsageError("--find pods looks for a fleet of one size, so it cannot go with --autoscale")
         if self.find == "pods" and self.slo is None:
             raise UsageError("--find pods needs a goal to meet, such as --slo ttft_p90=2")

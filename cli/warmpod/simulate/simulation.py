@@ -1,6 +1,7 @@
 """One policy on one fleet. The routers learn of the pods only as they would live: by events, metrics and answers."""
 
 import functools
+import itertools
 import math
 import random
 import sys
@@ -48,6 +49,7 @@ class Simulation:
         self._dice = random.Random(setup.seed)
         self._index = Index(seed=setup.seed)
         self._pods: dict[str, SimulatedPod] = {}
+        self._pod_numbers = itertools.count()
         self._wake_at: dict[FleetScheduler, float] = {}
         self._in_system: dict[int, tuple[BlockedRequest, float]] = {}
         """The requests that have come and not ended, each with the time at which it came."""
@@ -82,8 +84,8 @@ class Simulation:
         result = tally.result(self._policy)
         return result if tally.goal is None or result.meets(tally.goal) else None
 
-    def add_pod(self, slowdown: float = 1.0) -> None:
-        self._index.set_models(name := f"pod-{len(self._pods)}", self._models)
+    def add_pod(self, slowdown: float = 1.0) -> str:
+        self._index.set_models(name := f"pod-{next(self._pod_numbers)}", self._models)
         cache, publish = self._index.add(name, 0, MODEL), None
         if not self._setup.estimated:
             cache.state, publish = PodState.EXACT, functools.partial(self._publish, cache)
@@ -91,6 +93,7 @@ class Simulation:
         for router in self.routers:
             self._tell(router, messages.PodChanged(name, MODEL, {0: self._block_size}))
             self._tell(router, messages.LoadMeasured(name, 0, self._pods[name].metrics()))
+        return name
 
     def stop_arrivals(self) -> None:
         """The run then ends with the requests that have come."""
@@ -179,10 +182,10 @@ class Simulation:
     def _publish(self, cache: PodCache, payload: bytes) -> None:
         self.clock.at(self.clock.now + self._setup.event_delay_ms / 1000, self._apply, cache, payload)
 
-    @staticmethod
-    def _apply(cache: PodCache, payload: bytes) -> None:
-        cache.apply(payload)
-        cache.seq = 0 if cache.seq is None else cache.seq + 1
+    def _apply(self, cache: PodCache, payload: bytes) -> None:
+        if cache.pod in self._pods:
+            cache.apply(payload)
+            cache.seq = 0 if cache.seq is None else cache.seq + 1
 
     def _keep_polling(self) -> None:
         """Polling rests while the fleet is empty, so that a long gap in a trace costs nothing."""

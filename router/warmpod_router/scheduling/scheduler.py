@@ -17,6 +17,7 @@ from warmpod_router.scheduling.messages import Assignment, Decision, Message, Re
 from warmpod_router.scheduling.policies import PolicyName, load_policy
 from warmpod_router.scheduling.policies.base import Terms
 from warmpod_router.scheduling.queue import HeldLeg, HoldQueue, Place
+from warmpod_router.scheduling.scaling.planner import ScalingPlanner
 from warmpod_router.scheduling.shortlist import LONGEST_HITS, SMALL_FLEET, draw_shortlist
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.scheduling.state.target import Target
@@ -39,6 +40,7 @@ class FleetScheduler:
     ) -> None:
         self.ledger = Ledger(block_size)
         self.queue = HoldQueue()
+        self.scaling: ScalingPlanner | None = None
         self._shares, self._flow = FairShares(), FlowControl()
         self.wake_at = math.inf
         """When to send a `Tick`. Any message may bring it forward."""
@@ -94,15 +96,18 @@ class FleetScheduler:
         request.shortlist = draw_shortlist(keys, eligible, ledger.pods, ledger.memory, self._dice)
         return PodFilter(request.subset, LONGEST_HITS, request.shortlist)
 
+    def match(self, request: Submit) -> PrefixMatch:
+        return PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
+
     def explain(self, request: Submit, now: float) -> Explanation:
         """Prices every eligible target as if the request came now, and books nothing."""
-        match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
+        match = self.match(request)
         candidates = match.candidates(match.targets(self.eligible(request)), now)
         priced = self._price(match, candidates, self._place(match, candidates, 0.0, now), now)
         return explanation(self._policy_name, self.policy.terms, match, priced)
 
     def _submit(self, request: Submit, now: float) -> list[Decision]:
-        match = PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
+        match = self.match(request)
         eligible = self.eligible(request)
         if not (candidates := match.candidates(self.policy.shortlist(match, eligible), now)):
             return [Rejection(request.leg)]
@@ -113,6 +118,8 @@ class FleetScheduler:
             self._flow.arrived(cheapest.target.pool, request.tenant.priority, now)
         place = self._place(match, candidates, tag, now)
         best = (priced := self._price(match, candidates, place, now))[0][1]
+        if self.scaling and not request.retry:
+            self.scaling.arrived(match, best, now)
         if request.retry or not self._max_held:
             return self._assign(match, priced, eligible, 0.0, now)
         if (delay := self._hold(match, best, place, now, now)) <= 0:
@@ -229,6 +236,8 @@ class FleetScheduler:
         if charge := self._shares.charges.get(request.leg):
             self._shares.start(request.leg)
             self._flow.book(target, charge, +1)
+        if self.scaling:
+            self.scaling.assigned(match, [best], now)
         from_index = match.has_tokens and score and score.cached_tokens == best.cached and not held
         if score and score.state is not PodState.ESTIMATED:
             target.unconfirmed.note_sent(match.keys, score.seq)

@@ -9,7 +9,7 @@ from warmpod_router.scheduling.state.account import SeenPrefixes, TokenAccount
 from warmpod_router.scheduling.state.entry import LedgerEntry
 from warmpod_router.scheduling.state.memory import PrefixMemory
 from warmpod_router.scheduling.state.speeds import Pool
-from warmpod_router.scheduling.state.target import OtherLoad, Target
+from warmpod_router.scheduling.state.target import Booking, OtherLoad, Target
 from warmpod_router.scheduling.state.timing import SpeedMeter
 
 
@@ -70,6 +70,16 @@ class Ledger:
         if served:  # A refused prompt was never cached, and must not later count as evicted.
             entry.count_tokens(self.account, self._seen, usage)
         return entry.target
+
+    def open_warming(self, target: Target, booking: Booking, now: float) -> None:
+        """A warming request is load, but it counts in no hit rate and teaches nothing of the traffic."""
+        self._meters[target].sending(booking, now)
+        target.book(booking, now)
+
+    def close_warming(self, target: Target, booking: Booking, now: float) -> None:
+        if meter := self._meters.get(target):
+            meter.read(now)
+        target.close(booking, now)
 
     def shared_load(self, now: float) -> list[SharedLoad]:
         """This router's requests, for the other routers."""

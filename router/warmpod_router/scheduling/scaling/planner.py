@@ -1,0 +1,141 @@
+"""Follows the scheduler's requests, and keeps the figures for autoscalers up to date."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterator
+
+from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.scores import PodState
+from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
+from warmpod_router.scheduling.queue import HoldQueue
+from warmpod_router.scheduling.scaling.demand import IDLE_SECONDS, Demand, Share
+from warmpod_router.scheduling.scaling.recent import RecentPrefixes, ReturnOdds, Turn
+from warmpod_router.scheduling.scaling.survey import PoolName, Survey
+from warmpod_router.scheduling.state.ledger import Ledger
+from warmpod_router.scheduling.state.speeds import Pool
+from warmpod_router.scheduling.state.target import Target
+
+UPDATE_SECONDS, SURVEY_SECONDS = 1.0, 5.0
+_OTHER_HOLDERS = 3
+_MOST_MODELS = 1024
+_MOST_UNASSIGNED = 2**14
+
+PromptOf = Callable[[int], Prompt | None]
+"""A leg's token ids, while it is being submitted."""
+
+
+class _Model:
+    def __init__(self) -> None:
+        self.demands: dict[PoolName, Demand] = {}
+        self.share = Share()
+        self.first_odds, self.later_odds = ReturnOdds(), ReturnOdds()
+
+
+class ScalingPlanner:
+    def __init__(
+        self, ledger: Ledger, queue: HoldQueue, prompt_of: PromptOf | None = None, max_token_bytes: int = 0
+    ) -> None:
+        """With `prompt_of`, recent prompts are kept for warming."""
+        self._ledger, self._queue, self._prompt_of = ledger, queue, prompt_of
+        self.recent = RecentPrefixes(ledger.memory.block_size, max_token_bytes)
+        self.survey = Survey(0.0)
+        self._models: dict[str, _Model] = {}
+        self._unassigned: dict[int, Turn] = {}
+        self._updated_at: float | None = None
+
+    def wanted(self) -> dict[PoolName, int]:
+        return {name: each.wanted for model in self._models.values() for name, each in model.demands.items()}
+
+    def arrived(self, match: PrefixMatch, best: Candidate, now: float) -> None:
+        """A request has come, which may yet be held or refused."""
+        request, model = match.request, self._model_of(best.target.pool, now)
+        if best.target.memory_share(match.tokens) > 1:
+            return  # No number of pods would serve it.
+        found = self.recent.find(match.keys if request.prompt and request.prompt.reads_cache else match.keys[:0])
+        top = request.scores[0] if request.scores else None
+        # What a pod has offloaded needs no room in its cache.
+        offloaded = top is not None and top.tiers.get("gpu", 0) != top.cached_tokens
+        used = [] if offloaded else [(tokens, now - run.turn.at) for run, tokens in found.path]
+        for demand in model.demands.values():
+            demand.offered(match.tokens, max(found.tokens, best.cached, top.cached_tokens if top else 0), used, now)
+        if not found.sampled:
+            return
+        if before := found.continued:
+            before.odds.returned(now - before.at)
+        (odds := model.later_odds if before else model.first_odds).left()
+        turn = Turn(request.leg, now, odds, before is None, {})
+        if best.state is not PodState.EXACT or not match.has_tokens:
+            known = reversed(found.path[-1][0].turn.holders.items()) if found.path else iter(())
+            turn.holders = {each: min(depth, found.tokens) for _, (each, depth) in zip(range(3), known, strict=False)}
+        for score in (request.scores or ())[: _OTHER_HOLDERS + 1]:
+            if score.cached_tokens and (target := self._ledger.target(score.pod, score.rank)):
+                turn.holders[target] = score.cached_tokens
+        prompt = self._prompt_of(request.leg) if self._prompt_of and match.has_tokens and not request.variants else None
+        self.recent.add(found, turn, None if prompt is None or prompt.media else prompt)
+        self._unassigned[request.leg] = turn
+        if len(self._unassigned) > _MOST_UNASSIGNED:
+            del self._unassigned[next(iter(self._unassigned))]
+
+    def assigned(self, match: PrefixMatch, chosen: list[Candidate], now: float) -> None:
+        """`chosen` has the target that answers, and then the one that prefills if that is another."""
+        pool = chosen[-1].target.pool
+        self._model_of(pool, now).demands[pool.model, pool.role].placed_work += chosen[-1].work
+        if turn := self._unassigned.pop(match.request.leg, None):
+            turn.served_by = tuple([each.target for each in chosen])
+            turn.holders |= dict.fromkeys(turn.served_by, match.tokens)
+
+    def take_survey(self, open_pods: Container[str], now: float) -> Iterator[None]:
+        """Yields now and then, so that its caller can do other work."""
+        self.recent.expire(now)
+        survey = Survey(now)
+        routers = {name: model.share.routers for name, model in self._models.items()}
+        yield from survey.fill(self.recent, open_pods, routers)
+        self.survey = survey
+
+    def update(self, now: float) -> None:
+        elapsed, self._updated_at = 0.0 if self._updated_at is None else now - self._updated_at, now
+        members: defaultdict[PoolName, list[Target]] = defaultdict(list)
+        for target in self._ledger.targets():
+            members[target.pool.model, target.pool.role].append(target)
+        for (name, _), targets in members.items():
+            if name:
+                self._model_of(targets[0].pool, now)
+        held = Counter([each.best.target.pool.model for each in self._queue.legs.values()])
+        for name, model in self._models.items():
+            everyone = [target for pool in model.demands for target in members[pool]]
+            model.share.measure(everyone, elapsed)
+            for pool, demand in model.demands.items():
+                demand.advance(members[pool], elapsed)
+            waiting = held[name] * model.share.routers + sum([each.engine.waiting for each in everyone if each.engine])
+            is_busy = bool(waiting) or any(each.running for each in everyone)
+            for pool, demand in model.demands.items():
+                demand.asked_at = now if is_busy else demand.asked_at
+                demand.settle(self._pods_needed(model, demand, members[pool], waiting, now), now)
+
+    def _pods_needed(self, model: _Model, demand: Demand, targets: list[Target], waiting: float, now: float) -> float:
+        pool, pods = demand.pool, len({target.pod for target in targets})
+        if now - demand.asked_at > IDLE_SECONDS:
+            return 0.0
+        if not targets:
+            return 0.5
+        # A router that has just started knows too little to give a pod away.
+        least = pods if now - demand.started_at < IDLE_SECONDS else 0.5
+        if not pool.measured:
+            return least
+        totals = [sum(column) for column in zip(*[each.placed.means for each in model.demands.values()], strict=True)]
+        shares = [own / total if total else 1.0 for own, total in zip(demand.placed.means, totals, strict=True)]
+        working_set = self.survey.tokens[pool.model, pool.role]
+        needed = demand.targets_needed(targets, shares, model.share.routers, waiting, working_set)
+        return max(least, needed * pods / len(targets))
+
+    def _model_of(self, pool: Pool, now: float) -> _Model:
+        if (model := self._models.get(pool.model)) is None:
+            if len(self._models) >= _MOST_MODELS:
+                del self._models[min(self._models, key=self._asked_at)]
+            model = self._models[pool.model] = _Model()
+        if (demand := model.demands.get((pool.model, pool.role))) is None:
+            demand = model.demands[pool.model, pool.role] = Demand(pool, now)
+        demand.pool = pool
+        return model
+
+    def _asked_at(self, model: str) -> float:
+        return max(each.asked_at for each in self._models[model].demands.values())
