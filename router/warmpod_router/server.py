@@ -16,6 +16,7 @@ from warmpod_indexer.client.remote import RemoteScorer
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.scorer import Scorer
+from warmpod_indexer.scores import PodFilter
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.http import json_response
 from warmpod_proto.runtime.line_file import LineFile
@@ -44,6 +45,7 @@ from warmpod_router.live.service import Keeper, SchedulerService
 from warmpod_router.live.tenant_admission import TenantAdmission
 from warmpod_router.protocol import bodies
 from warmpod_router.scheduling.messages import Submit
+from warmpod_router.scheduling.polling import urgency
 from warmpod_router.scheduling.scheduler import FleetScheduler
 from warmpod_router.settings import RouterSettings
 from warmpod_router.status.board import StatusBoard
@@ -127,6 +129,7 @@ class Router:
         outliers = OutlierDetector(fleet)
         eligibility = Eligibility(fleet, outliers)
         self.scheduler = scheduler = FleetScheduler(settings.policy, settings.max_held, eligibility.pods, BLOCK_SIZE)
+        fleet.urgency = lambda pod: urgency(scheduler.ledger.pods.get(pod, {}).values(), time.monotonic())
         driver = Driver(scheduler, scorer, self._tasks)
         membership = Membership(fleet, scorer, driver, settings.indexer_timeout)
         memory = scheduler.ledger.memory
@@ -208,11 +211,12 @@ class Router:
             if alias := aliases.by_name.get(parsed.model):
                 model = aliases.choose(alias, request.headers, parsed.fields, body)
                 body = await bodies.off_loop_if_large(bodies.with_model, body, model)
-        prompts, pods = await self._scoring.read_prompts(body)
-        asked = Submit(leg=0, model=prompts[0][0].model, subset=frozenset(pods) if pods else None)
+        prompts, wanted = await self._scoring.read_prompts(body)
+        asked = Submit(leg=0, model=prompts[0][0].model, subset=frozenset(wanted.pods) if wanted.pods else None)
         PromptReader(self.fleet, self._tokenizers, self.models).describe(asked, prompts)
-        await self.service.prompts.score(asked, prompts)
+        await self.service.prompts.score(asked, prompts, PodFilter())
         if not (explanation := self.scheduler.explain(asked, time.monotonic())).pods:
             raise self.models.unavailable(asked.model)
+        explanation.pods = explanation.pods[: wanted.limit or None]
         explanation.salts_by_key = self._settings.salt_by_key or self._authenticator.tenants.has_salts
         return json_response(explanation)

@@ -55,7 +55,7 @@ def admin_app(
     async def score(request: web.Request) -> web.Response:
         body = await read_body(request)
         started = time.perf_counter()
-        response = json_response(await scoring.score(*await scoring.read_query(body)))
+        response = json_response(await scoring.score(*await scoring.read_prompts(body)))
         metrics.score_seconds.observe(time.perf_counter() - started)
         return response
 

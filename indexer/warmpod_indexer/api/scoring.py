@@ -3,7 +3,6 @@
 import asyncio
 import time
 from array import array
-from collections.abc import Collection
 from contextlib import nullcontext
 
 import msgspec
@@ -60,11 +59,7 @@ class Scoring:
             self._ready_at = 0.0
         return time.monotonic() >= self._ready_at
 
-    async def read_prompts(self, body: bytes) -> tuple[GroupPrompts, Collection[str] | None]:
-        prompts, wanted = await self.read_query(body)
-        return prompts, wanted.pods
-
-    async def read_query(self, body: bytes) -> tuple[GroupPrompts, PodFilter]:
+    async def read_prompts(self, body: bytes) -> tuple[GroupPrompts, PodFilter]:
         """At least one prompt, and the pod filter, of a `/v1/score` body. What cannot be tokenized is `estimated`."""
         if plain := self._read_plain(body):
             return [(plain[0], None)], plain[1]

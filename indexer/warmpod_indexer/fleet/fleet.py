@@ -1,9 +1,10 @@
 """The set of pods, from configuration and discovery."""
 
 import asyncio
+import heapq
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any, Self
@@ -35,6 +36,8 @@ class Fleet:
     ) -> None:
         self._reloader = reloader or Reloader(settings)
         self.key = EngineKey(settings.engine_api_key_file, self._reloader)
+        self.urgency: Callable[[str], float] = lambda pod_id: 1.0
+        """How often a pod's metrics are read, relative to the others', where not all can be read in each round."""
         self._settings = settings
         self._pods: dict[str, Pod] = {}
         self._pacing = Pacing(settings, self._pods)
@@ -57,6 +60,7 @@ class Fleet:
         self._exits.push_async_callback(self._calls.close)
         await self._exits.enter_async_context(self._tasks)
         self._tasks.start(discovery)
+        self._tasks.start(self._poll_load())
         self._set_source(_CONFIGURED, self._settings.pod)
         self._reloader.subscribe(lambda settings: self._set_source(_CONFIGURED, settings.pod))
         return self
@@ -157,6 +161,19 @@ class Fleet:
         await asyncio.gather(
             *(monitor.refresh_models() for monitor, _ in self._monitors.values() if monitor.pod.healthy)
         )
+
+    async def _poll_load(self) -> None:
+        """Each round reads the metrics that are oldest for their urgency, spread over the round."""
+        while True:
+            seconds, most = self._pacing.metrics_round()
+            now, due = time.monotonic(), [monitor for monitor, _ in self._monitors.values() if monitor.pod.healthy]
+            if len(due) > most:
+                due = heapq.nlargest(most, due, key=lambda each: (now - each.load_asked_at) * self.urgency(each.pod.id))
+            for number, monitor in enumerate(due, 1):
+                await asyncio.sleep(now + seconds * number / len(due) - time.monotonic())
+                monitor.ask_for_load()
+            if not due:
+                await asyncio.sleep(seconds)
 
     def _set_source(self, source: str, specs: Sequence[PodSpec]) -> None:
         self._listed[source] = specs

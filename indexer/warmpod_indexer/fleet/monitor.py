@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import random
 import time
 
 from warmpod_indexer.engines.gauges import GaugeReader, Gauges
@@ -39,7 +38,8 @@ class PodMonitor:
         self.description = DescriptionReader(pod, self._routes, pacing, notify, settings.finds_event_sources)
         self._pacing = pacing
         self._notify = notify
-        self._check_now = asyncio.Event()
+        self._check_now, self._load_wanted = asyncio.Event(), asyncio.Event()
+        self.load_asked_at = time.monotonic()
         self._failures = self._refreshes = self._first_rank = 0
         self._asleep = False
 
@@ -55,6 +55,10 @@ class PodMonitor:
             self._fail("a request could not connect", certain=True)
         self.description.models_due = 0.0  # The request may have named an adapter that has been unloaded.
         self._check_now.set()
+
+    def ask_for_load(self) -> None:
+        self.load_asked_at = time.monotonic()
+        self._load_wanted.set()
 
     async def refresh_models(self) -> None:
         if self._refreshes < _MAX_REFRESHES:  # Refreshes must not pile up behind a pod that hangs.
@@ -184,11 +188,10 @@ class PodMonitor:
                 self.description.update_sources(self._first_rank)
 
     async def _poll_load(self) -> None:
-        await asyncio.sleep(random.uniform(0, self._pacing.metrics_interval()))
-        while True:
+        while await self._load_wanted.wait():
             if self.pod.healthy:
                 await self._read_load()
-            await asyncio.sleep(self._pacing.metrics_interval())
+            self._load_wanted.clear()
 
     async def _read_load(self) -> None:
         pod = self.pod

@@ -1,15 +1,17 @@
 """Keeps the cost of polling the same at any size of fleet."""
 
 import asyncio
+import math
 import random
 from collections.abc import Sized
 
 from warmpod_indexer.fleet.settings import FleetSettings
 
 # The most polls a second over the whole fleet. In a larger fleet, the intervals grow.
-_HEALTH_RATE, _MODELS_RATE, _METRICS_RATE = 200, 100, 150
+_HEALTH_RATE, _MODELS_RATE, METRICS_RATE = 200, 100, 150
 _BURST_RATE = 500
 _REFRESH_SECONDS = 0.25
+_LONGEST_ROUND_SECONDS = 1.0
 
 
 class Pacing:
@@ -26,8 +28,10 @@ class Pacing:
     def models_interval(self) -> float:
         return self._stretched(self._settings.models_interval, _MODELS_RATE)
 
-    def metrics_interval(self) -> float:
-        return self._stretched(self._settings.metrics_interval, _METRICS_RATE)
+    def metrics_round(self) -> tuple[float, int]:
+        """The length of a round of reading metrics, and how many pods it may read."""
+        seconds = max(self._settings.metrics_interval, min(_LONGEST_ROUND_SECONDS, len(self._pods) / METRICS_RATE))
+        return seconds, math.ceil(seconds * METRICS_RATE)
 
     def refresh_interval(self) -> float:
         return self._stretched(_REFRESH_SECONDS, _MODELS_RATE)

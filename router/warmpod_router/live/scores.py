@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from warmpod_indexer.scorer import Scorer, ScorerUnavailable
+from warmpod_indexer.scores import PodFilter
 from warmpod_indexer.tokens.tokenizers import GroupPrompts
 from warmpod_router.live.membership import Membership
 from warmpod_router.scheduling.messages import Submit
@@ -13,10 +14,14 @@ class PromptScorer:
     scorer: Scorer
     membership: Membership
 
-    async def score(self, request: Submit, prompts: GroupPrompts) -> None:
+    async def score(self, request: Submit, prompts: GroupPrompts, wanted: PodFilter) -> None:
         """Sets the request's scores. Each pod is scored with the tokens that it would see."""
         try:
-            by_group = [await self.scorer.score(prompt, pods) for prompt, pods in prompts if not prompt.estimated]
+            by_group = [
+                await self.scorer.score(prompt, wanted.pods if pods is None else pods, wanted.limit, wanted.also)
+                for prompt, pods in prompts
+                if not prompt.estimated
+            ]
         except ScorerUnavailable:
             return
         if len(by_group) > 1:

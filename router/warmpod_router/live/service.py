@@ -96,7 +96,7 @@ class SchedulerService:
     async def schedule(self, question: link.Schedule) -> link.Scheduled:
         leg = question.leg
         request = self._requests.get(question.request) or await self._score(question)
-        leg.scores = request.first_leg.scores
+        leg.scores, leg.shortlist = request.first_leg.scores, request.first_leg.shortlist
         leg.avoided |= self.outliers.pods_that_failed(question.body_hash)
         if isinstance(decision := await self.driver.schedule(leg, request.prompt_for), Rejection):
             if (seconds := decision.retry_after) is None:
@@ -137,7 +137,7 @@ class SchedulerService:
             self.tenants.charge_prompt(question.request, leg.model, tokens)
         request = self._requests[question.request] = _ScoredRequest(leg, prompts)
         self._keep(request, prompts)
-        await self.prompts.score(leg, prompts)
+        await self.prompts.score(leg, prompts, self.driver.scheduler.pods_to_score(leg))
         request.scored_at = time.monotonic()
         if question.has_prompt and leg.scores is None:
             has_tokens = any(not prompt.estimated for prompt, _ in prompts)

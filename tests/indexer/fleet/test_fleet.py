@@ -452,6 +452,6 @@ def test_one_pod_with_two_sets_of_options_is_refused():
 @pytest.mark.parametrize("size", [2, 200, 2000, 20_000])
 def test_polling_has_a_fixed_budget_at_any_size(size):
     pacing = Pacing(FleetSettings(), range(size))
-    intervals = (pacing.health_interval(), pacing.models_interval(), pacing.metrics_interval())
-    assert sum(size / interval for interval in intervals) <= 500
+    intervals, (seconds, reads) = (pacing.health_interval(), pacing.models_interval()), pacing.metrics_round()
+    assert sum(size / interval for interval in intervals) + reads / seconds <= 500
     assert intervals[0] <= max(2.2, size / 180)
