@@ -74,7 +74,7 @@ def start(stack, name, tokenizer, events):
     router = stack.enter_context(command("router", *flags)).wait_for(f"http://{admin}/readyz")
     if name not in PICKERS:
         return Router(name, f"http://{listen}", {name: router.pid})
-    gateway, url = stack.enter_context(envoy(picker, response_bodies=name == PICKERS[0]))
+    gateway, url = stack.enter_context(envoy(picker, PICKERS[name]))
     return Router(name, url, {name: router.pid, f"Envoy, beside {name}": gateway.pid})
 
 
@@ -254,7 +254,7 @@ for name in names:
     patch(f"warmpod_router.{name}", lambda *_: None).start()
 main()
 """
-PICKERS = ("picker, answers pass it", "picker, answers bypass it")
+PICKERS = {"picker, streams sampled": "sampled", "picker, answers pass it": "all", "picker, answers bypass it": "none"}
 # The first router of each case is compared with all the others.
 CASES = {
     "chat": (NewChats, ("warmpod", "vllm-router", "smg")),
@@ -265,7 +265,7 @@ CASES = {
     "capture": (CapturedChats, (CAPTURING, "warmpod", NO_HISTORY)),
     "stream": (Streams, ("warmpod", "vllm-router", "smg")),
     "picker-chat": (NewChats, ("warmpod", *PICKERS)),
-    "picker-stream": (Streams, ("warmpod", *PICKERS)),
+    "picker-stream": (Streams, (*PICKERS, "warmpod")),
 }
 
 

@@ -33,17 +33,20 @@ static_resources:
                       "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExternalProcessor
                       grpc_service:
                         envoy_grpc: {cluster_name: warmpod}
+                        initial_metadata: [{key: x-warmpod-mode-override, value: "true"}]
+                      # The picker asks for the bodies that it needs, and so for only a few streams at a time.
+                      # Before Envoy 1.40, drop this and the metadata above, and make both body modes FULL_DUPLEX_STREAMED.
+                      allow_mode_override: true
                       # Keep this false. Without the picker, a client could name the destination itself.
                       failure_mode_allow: false
                       # The picker may hold a request while all pods are saturated.
                       message_timeout: 600s
                       processing_mode:
                         request_header_mode: SEND
-                        request_body_mode: FULL_DUPLEX_STREAMED
+                        request_body_mode: NONE
                         request_trailer_mode: SEND
                         response_header_mode: SEND
-                        # NONE keeps streamed tokens away from the picker, which then cannot check its predictions.
-                        response_body_mode: FULL_DUPLEX_STREAMED
+                        response_body_mode: NONE
                         response_trailer_mode: SEND
                       metadata_options:
                         forwarding_namespaces:

@@ -1,5 +1,6 @@
 """Real Envoy with the example configuration, the picker, and real workers."""
 
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import openai
@@ -29,9 +30,12 @@ def fleet():
         yield SimpleNamespace(pods=pods, picker=picker, admin=admin)
 
 
-@pytest.fixture(scope="module")
-def client(fleet):
-    with envoy(fleet.picker) as (_, url), openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
+@pytest.fixture(scope="module", params=["all", "sampled"])
+def client(fleet, request):
+    with (
+        envoy(fleet.picker, request.param) as (_, url),
+        openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client,
+    ):
         yield client
 
 
@@ -53,7 +57,7 @@ def turn(client, messages, **options):
 @pytest.mark.parametrize("size", [2000, 1_000_000])
 def test_chats_reach_the_pod_that_holds_their_prefix(fleet, client, size):
     for pod in fleet.pods:
-        messages = [{"role": "user", "content": f"{pod.id} {size} ".ljust(size, ".")}]
+        messages = [{"role": "user", "content": f"{pod.id} {size} {client.base_url}".ljust(size, ".")}]
         # Warmed behind the picker's back, so that only the events can tell it where the prefix is.
         pod.post("/v1/chat/completions", {"model": "demo", "messages": messages, "max_tokens": 1})
         wait_until(lambda: best_hit(fleet, messages) > size - 128, "the events")  # noqa: B023
@@ -111,9 +115,36 @@ def test_a_client_that_leaves_releases_its_load(fleet, client):
 
 def test_load_is_counted_to_the_end_when_answers_bypass_the_picker(fleet):
     with (
-        envoy(fleet.picker, response_bodies=False) as (_, url),
+        envoy(fleet.picker, answers="none") as (_, url),
         openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client,
     ):
         leave_a_stream(fleet, client)
         assert turn(client, [*HELLO])[2].completion_tokens == 8
         wait_until(lambda: metric(fleet, "pod_in_flight") == 0, "the load to be released")
+
+
+def test_a_busy_picker_checks_whole_answers_and_a_sample_of_the_streams(fleet):
+    with envoy(fleet.picker, "sampled") as (_, url), openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client:
+        messages = [{"role": "user", "content": "Sample me. " * 100}]
+
+        def checks_after(answer):
+            before = metric(fleet, "predictions_total")
+            answer()
+            return metric(fleet, "predictions_total") - before
+
+        def whole():
+            assert client.chat.completions.create(model="demo", messages=messages, max_tokens=2).usage
+
+        def streamed():
+            assert turn(client, [*messages])[2].completion_tokens == 8
+
+        whole()
+        assert [checks_after(whole), checks_after(streamed)] == [1, 1]
+        with ExitStack() as streams:
+            for _ in range(4):
+                endless = client.chat.completions.create(model="demo", messages=HELLO, max_tokens=100_000, stream=True)
+                next(streams.enter_context(endless))
+            assert [checks_after(whole), checks_after(streamed)] == [1, 0]
+            wait_until(lambda: metric(fleet, "pod_in_flight") == 4, "the unseen stream's load to be released")
+        wait_until(lambda: metric(fleet, "pod_in_flight") == 0, "the load to be released")
+        assert checks_after(streamed) == 1

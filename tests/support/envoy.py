@@ -11,8 +11,11 @@ ROOT = Path(__file__).parents[2]
 
 
 @contextmanager
-def envoy(picker, response_bodies=True, prefix="", tls=False):
-    """Yields the process and its URL, once a request gets through it. A `prefix` is routed by, and stripped."""
+def envoy(picker, answers="all", prefix="", tls=False):
+    """Yields the process and its URL, once a request gets through it. A `prefix` is routed by, and stripped.
+
+    `answers` says which pass through the picker: all, none, or those that it has sampled.
+    """
     program = shutil.which("envoy", path=ROOT / ".tools/bin") or shutil.which("envoy")
     assert program, "Envoy is missing: run `make envoy`"
     port = free_port()
@@ -20,8 +23,12 @@ def envoy(picker, response_bodies=True, prefix="", tls=False):
         "port_value: 10000}": f"port_value: {port}}}",
         "port_value: 9002}": f"port_value: {picker.split(':')[1]}}}",
     }
-    if not response_bodies:
-        changes["response_body_mode: FULL_DUPLEX_STREAMED"] = "response_body_mode: NONE"
+    if answers != "sampled":  # As gateways configure it, with fixed modes.
+        changes["allow_mode_override: true"] = "allow_mode_override: false"
+        changes['value: "true"}'] = 'value: "false"}'
+        changes["request_body_mode: NONE"] = "request_body_mode: FULL_DUPLEX_STREAMED"
+    if answers == "all":
+        changes["response_body_mode: NONE"] = "response_body_mode: FULL_DUPLEX_STREAMED"
     if prefix:
         changes["{prefix: /}"] = f"{{prefix: {prefix}/}}"
         changes["{cluster: chosen-pod,"] = "{cluster: chosen-pod, prefix_rewrite: /,"

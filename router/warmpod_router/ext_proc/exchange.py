@@ -12,6 +12,7 @@ from warmpod_proto.runtime.rpc import Context
 from warmpod_proto.stubs import ext_proc_pb2 as pb
 from warmpod_router.ext_proc import replies
 from warmpod_router.ext_proc.endpoints import Endpoints, canonical
+from warmpod_router.ext_proc.sampling import MODE_OVERRIDE, StreamSample
 from warmpod_router.lifecycle.context import CLIENT_LEFT, LONGEST_DOCUMENT_BYTES, Leg, RequestContext
 from warmpod_router.lifecycle.verdict import unreachable
 from warmpod_router.protocol.cors import ALLOW_ORIGIN
@@ -31,7 +32,15 @@ class GatewayExchange:
     fallbacks = 0
     may_read_whole_body = True
 
-    def __init__(self, first: pb.ProcessingRequest, messages: Messages, stream: Context, endpoints: Endpoints) -> None:
+    def __init__(
+        self,
+        first: pb.ProcessingRequest,
+        messages: Messages,
+        stream: Context,
+        endpoints: Endpoints,
+        sample: StreamSample | None,
+    ) -> None:
+        """`sample` is given where the gateway lets the picker choose which bodies it sees."""
         self.headers: Mapping[str, str] = replies.read_headers(first.request_headers)
         self._messages, self._stream, self._endpoints = messages, stream, endpoints
         self._last = first
@@ -40,9 +49,14 @@ class GatewayExchange:
         self._unsent: list[Iterable[pb.ProcessingResponse]] = []
         self._complete = self._has_body = False
         self._sees_answer = not first.HasField("protocol_config") or first.protocol_config.response_body_mode != pb.NONE
+        self._sample = sample
+        if sample is not None and not first.request_headers.end_of_stream:
+            self._unsent.append([pb.ProcessingResponse(mode_override=replies.body_modes(with_answer=False))])
 
     def accept(self) -> None:
-        if self._last.HasField("protocol_config"):
+        if self._sample is not None:
+            _check_modes_to_override(self._last.protocol_config)
+        elif self._last.HasField("protocol_config"):
             _check_modes(self._last.protocol_config)
 
     async def read(self) -> bytes:
@@ -54,6 +68,12 @@ class GatewayExchange:
                     self._last = pb.ProcessingRequest(request_body=pb.HttpBody(end_of_stream=_ends_request(self._last)))
                 return chunk
         return b""
+
+    def sees_tokens(self, context: RequestContext) -> bool:
+        if self._sample is not None and not self._sent:
+            # A tenant is charged by its usage, and a stored response is found again by its id.
+            self._sees_answer = bool(context.request.tenant) or context.is_stored or self._sample.join(self)
+        return self._sees_answer
 
     def reachable(self) -> frozenset[str] | None:
         return self._endpoints.pods_within(self._subset)
@@ -131,7 +151,11 @@ class GatewayExchange:
             case "response_headers":
                 # Engines allow every origin by default.
                 removed = [ALLOW_ORIGIN] if context.cors_headers and ALLOW_ORIGIN not in context.cors_headers else []
-                self._unsent.append([replies.response_headers(context.answer_headers(), removed)])
+                reply = replies.response_headers(context.answer_headers(), removed)
+                if self._sample is not None and (self._sees_answer or leg.events is None):
+                    self._sees_answer = True
+                    reply.mode_override.CopyFrom(replies.body_modes(with_answer=True))
+                self._unsent.append([reply])
                 self._complete = message.response_headers.end_of_stream
             case "response_body":
                 data, self._complete = message.response_body.body, message.response_body.end_of_stream
@@ -169,6 +193,13 @@ def _check_modes(modes: pb.ProtocolConfiguration) -> None:
             "and response_body_mode FULL_DUPLEX_STREAMED or NONE.",
             code="gateway_misconfigured",
         )
+
+
+def _check_modes_to_override(modes: pb.ProtocolConfiguration) -> None:
+    """Envoy ignores an override of a filter that has a full-duplex mode of its own."""
+    if modes.request_body_mode != pb.NONE or modes.response_body_mode != pb.NONE:
+        message = f"With {MODE_OVERRIDE}, the gateway's ext_proc filter needs both body modes to be NONE."
+        raise ApiError(500, message, code="gateway_misconfigured")
 
 
 def _ends_request(message: pb.ProcessingRequest) -> bool:

@@ -45,6 +45,15 @@ def response_headers(headers: Mapping[str, str], removed: Sequence[str]) -> pb.P
     return reply
 
 
+def body_modes(*, with_answer: bool) -> pb.ProcessingMode:
+    return pb.ProcessingMode(
+        request_body_mode=pb.FULL_DUPLEX_STREAMED,
+        response_body_mode=pb.FULL_DUPLEX_STREAMED if with_answer else pb.NONE,
+        request_trailer_mode=pb.ProcessingMode.SEND,
+        response_trailer_mode=pb.ProcessingMode.SEND,
+    )
+
+
 def immediate(status: int, body: object | None, headers: Mapping[str, str]) -> pb.ProcessingResponse:
     reply = pb.ProcessingResponse()
     answer = reply.immediate_response

@@ -11,6 +11,7 @@ from warmpod_proto.stubs.ext_proc_pb2_grpc import ExternalProcessorServicer, add
 from warmpod_router.ext_proc import replies
 from warmpod_router.ext_proc.endpoints import Endpoints
 from warmpod_router.ext_proc.exchange import GatewayExchange, GatewayLeft, Messages
+from warmpod_router.ext_proc.sampling import StreamSample, allows_overrides
 from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.protocol import cors
 from warmpod_router.protocol.models import list_models
@@ -26,6 +27,7 @@ class EndpointPicker(ExternalProcessorServicer):
     def __init__(self, pipeline: Pipeline, endpoints: Endpoints) -> None:
         self._pipeline = pipeline
         self._endpoints = endpoints
+        self._sample = StreamSample()
 
     def server(self, ready: Callable[[], bool], guards: Sequence[grpc.aio.ServerInterceptor]) -> grpc.aio.Server:
         # A gateway may send a whole body as one message. A grown window would buffer bodies outside the memory budget.
@@ -41,7 +43,8 @@ class EndpointPicker(ExternalProcessorServicer):
             return
         if not first.HasField("request_headers"):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "set request_header_mode to SEND")
-        exchange = GatewayExchange(first, messages, context, self._endpoints)
+        sample = self._sample if allows_overrides(context) else None
+        exchange = GatewayExchange(first, messages, context, self._endpoints, sample)
         exchange.fallbacks = self._pipeline.settings.ext_proc_fallbacks
         headers, origins = exchange.headers, self._pipeline.settings.cors_origin
         method, path = headers.get(":method", "POST"), _without_prefix(headers.get(":path", "").partition("?")[0])
@@ -57,6 +60,8 @@ class EndpointPicker(ExternalProcessorServicer):
             await context.write(replies.refusal(error, path, cors.answer_headers(origins, headers)))
         except GatewayLeft:
             pass
+        finally:
+            self._sample.leave(exchange)
 
     def _own_models(self, method: str, path: str, headers: Mapping[str, str]) -> object | None:
         """A pod knows neither the aliases nor which models a tenant may use, so such a list comes from here."""

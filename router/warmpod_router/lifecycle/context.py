@@ -203,6 +203,9 @@ class Exchange(Protocol):
     async def read(self) -> bytes:
         """The next part of the request's body, or nothing at its end."""
 
+    def sees_tokens(self, context: RequestContext) -> bool:
+        """Whether a streamed answer will pass through the router."""
+
     def reachable(self) -> frozenset[str] | None:
         """The pods to which the next leg can go. None for all."""
 

@@ -97,7 +97,9 @@ class Pipeline:
         subset, reachable = context.request.subset, exchange.reachable()
         if reachable is not None:
             subset = reachable if subset is None else subset & reachable
-        request = replace(request, leg=next(self.numbers), subset=subset)
+        # Where the first token is not seen, the scheduler learns of the prefill's end from the index.
+        stream = request.stream and exchange.sees_tokens(context)
+        request = replace(request, leg=next(self.numbers), subset=subset, stream=stream)
         has_prompt, span = context.route.body is BodyKind.PROMPT, context.span and current_span()
         question = Schedule(
             context.number,

@@ -54,6 +54,9 @@ class ProxyExchange:
         except (web.RequestPayloadError, HttpProcessingError):
             raise ApiError(400, "The body does not match its Transfer-Encoding.", code="invalid_encoding") from None
 
+    def sees_tokens(self, context: RequestContext) -> bool:
+        return True
+
     def reachable(self) -> None:
         return None
 
