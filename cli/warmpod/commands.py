@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import ctypes
-import gc
 import logging
 import resource
 import signal
@@ -17,10 +15,9 @@ import uvloop
 from warmpod.reloading import settings_reader
 from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.tasks import BackgroundTaskFailed
+from warmpod_proto.runtime.tuning import return_large_blocks, settle_garbage_collector
 
 log = logging.getLogger(__name__)
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -111,13 +108,6 @@ def _raise_open_file_limit() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
 
 
-def return_large_blocks() -> None:
-    """By default glibc keeps freed blocks of up to 32 MiB, which adds 40% to a router's peak under large bodies."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 8 * 2**20)  # Fixing the first leaves this at 128 KiB, which costs CPU.
-
-
 async def _serve_until_signalled(
     serve: Callable[[object, Reloader[Any]], contextlib.AbstractAsyncContextManager[object]], reloader: Reloader[Any]
 ) -> int:
@@ -137,10 +127,7 @@ async def _serve_until_signalled(
     try:
         async with serve(reloader.settings, reloader):
             serving = True
-            # A full collection over everything that start-up imported would stall requests for up to 60 ms.
-            gc.freeze()
-            # Requests leave no cycles, and at the usual 700 the collector keeps scanning those in flight.
-            gc.set_threshold(20_000)
+            settle_garbage_collector()
             await stop.wait()
     except asyncio.CancelledError:
         if not stop.is_set():

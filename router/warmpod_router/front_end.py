@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from prometheus_client import CollectorRegistry, Counter
 
@@ -21,7 +22,7 @@ from warmpod_proto.runtime.tracing import Tracer
 from warmpod_router.lifecycle.admission import Admission
 from warmpod_router.lifecycle.aliasing import AliasResolver
 from warmpod_router.lifecycle.authenticator import Authenticator
-from warmpod_router.lifecycle.budget import MemoryBudget
+from warmpod_router.lifecycle.budget import MemoryBudget, SharedCount
 from warmpod_router.lifecycle.intake import Intake
 from warmpod_router.lifecycle.metrics import RequestMetrics
 from warmpod_router.lifecycle.outcomes import Outcomes
@@ -43,16 +44,30 @@ _DRAIN_POLL_SECONDS = 0.05
 _LAST_REPLIES_SECONDS = 1.0
 
 
+class GatewayAccess(NamedTuple):
+    """What a gateway must show to the endpoint picker, as the files are now."""
+
+    security: PortSecurity
+    tokens: BearerTokens | None
+
+    @classmethod
+    def followed(cls, settings: RouterSettings, security: PortSecurity, reloader: Reloader[RouterSettings]) -> Self:
+        if authorities := settings.ext_proc_client_ca_file:
+            own = replace(settings, tls_client_ca_file=authorities, admin_token_file=None)
+            security = PortSecurity(own, reloader, "--ext-proc-client-ca-file")
+        return cls(security, BearerTokens.followed(settings.ext_proc_token_file, "--ext-proc-token-file", reloader))
+
+
 @dataclass(kw_only=True)
 class FrontEnd:
     """In a router of one process, it shares these parts with the scheduler's side."""
 
     settings: RouterSettings
-    reloader: Reloader[RouterSettings]
     registry: CollectorRegistry
     tracer: Tracer | None
     tasks: BackgroundTasks
     security: PortSecurity
+    gateway: GatewayAccess
     authenticator: Authenticator
     fleet: Fleet
     models: ModelDirectory
@@ -60,13 +75,15 @@ class FrontEnd:
     tokenizers: Tokenizers
     eligible: Eligible
     budget: MemoryBudget
+    admitted: SharedCount
     scheduler: SchedulerLink
     numbers: Iterator[int]
     is_ready: Callable[[], bool]
 
     def __post_init__(self) -> None:
         settings, fleet, scheduler = self.settings, self.fleet, self.scheduler
-        metrics, admission = RequestMetrics(self.registry), Admission(settings.max_in_flight, self.budget, scheduler)
+        admission = Admission(settings.max_in_flight, self.admitted, self.budget, scheduler)
+        metrics = RequestMetrics(self.registry)
         metrics.in_flight.set_function(lambda: self.pipeline.in_flight)
         self.pipeline: Pipeline = Pipeline(
             settings=settings,
@@ -120,7 +137,9 @@ class FrontEnd:
         proxy = Proxy(self.fleet, self.pipeline, upstream)
         server = InferenceServer(proxy.handle, self.pipeline.budget, settings.client_timeout, self.fleet.pods)
         self.tasks.start(server.run())
-        port = listening(server, settings.listen, "--listen", tls=self.security.http_tls())
+        port = listening(
+            server, settings.listen, "--listen", tls=self.security.http_tls(), shares_port=settings.processes > 1
+        )
         self._inference = await self._stack.enter_async_context(port)
 
     async def _open_gateway_port(self) -> None:
@@ -135,16 +154,15 @@ class FrontEnd:
         endpoints = Endpoints(self.fleet)
         await endpoints.look_up()
         self.tasks.start(endpoints.run())
-        security, guards = self.security, []
-        if authorities := settings.ext_proc_client_ca_file:
-            own = replace(settings, tls_client_ca_file=authorities, admin_token_file=None)
-            security = PortSecurity(own, self.reloader, "--ext-proc-client-ca-file")
-        if tokens := BearerTokens.followed(settings.ext_proc_token_file, "--ext-proc-token-file", self.reloader):
+        (security, tokens), guards = self.gateway, []
+        if tokens:
             refusals = Counter("warmpod_router_gateway_refusals", "Calls without the token.", registry=self.registry)
             guards.append(TokenInterceptor(tokens, "a line of --ext-proc-token-file", refusals.inc))
         server = self._gateway_server = EndpointPicker(self.pipeline, endpoints).server(self._takes_requests, guards)
         await self._stack.enter_async_context(
-            grpc_listening(server, settings.ext_proc, "--ext-proc", security.grpc_tls())
+            grpc_listening(
+                server, settings.ext_proc, "--ext-proc", security.grpc_tls(), shares_port=settings.processes > 1
+            )
         )
 
     def _takes_requests(self) -> bool:

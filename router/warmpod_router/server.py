@@ -2,12 +2,14 @@
 
 import itertools
 import logging
+import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
 from aiohttp import web
-from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
+from aiohttp.typedefs import Handler
+from prometheus_client import Gauge
 
 from warmpod_indexer.api.grpc import serve_grpc
 from warmpod_indexer.api.http import admin_app, read_body, serve_admin
@@ -17,6 +19,7 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.indexer import Indexer
 from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.scores import PodFilter
+from warmpod_indexer.tokens.shared_pieces import SharedPieces
 from warmpod_indexer.tokens.tokenizers import Tokenizers
 from warmpod_proto.runtime.http import json_response
 from warmpod_proto.runtime.line_file import LineFile
@@ -24,10 +27,10 @@ from warmpod_proto.runtime.port_security import PortSecurity
 from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.tasks import BackgroundTasks
 from warmpod_proto.runtime.tracing import tracing
-from warmpod_router.front_end import FrontEnd
+from warmpod_router.front_end import FrontEnd, GatewayAccess
 from warmpod_router.lifecycle.aliasing import AliasResolver
 from warmpod_router.lifecycle.authenticator import Authenticator
-from warmpod_router.lifecycle.budget import MemoryBudget
+from warmpod_router.lifecycle.budget import MemoryBudget, SharedCount
 from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.lifecycle.prompts import BLOCK_SIZE, PromptReader
 from warmpod_router.live.arrivals import PodArrivals
@@ -43,6 +46,9 @@ from warmpod_router.live.peers import PeerRouters
 from warmpod_router.live.scores import PromptScorer
 from warmpod_router.live.service import Keeper, SchedulerService
 from warmpod_router.live.tenant_admission import TenantAdmission
+from warmpod_router.processes.counts import SharedCounts
+from warmpod_router.processes.metrics import RouterRegistry
+from warmpod_router.processes.supervisor import Supervisor
 from warmpod_router.protocol import bodies
 from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.polling import urgency
@@ -63,35 +69,45 @@ async def serve(settings: RouterSettings, reloader: Reloader[RouterSettings] | N
             yield router
             await router.drain()
         finally:
-            router.front_end.interrupt()
+            router.front_ends.interrupt()
 
 
 class Router:
-    """The scheduler's side and the admin port, with the front end that they serve."""
+    """The scheduler's side and the admin port, with the front ends that they serve."""
 
     def __init__(self, settings: RouterSettings, reloader: Reloader[RouterSettings], stack: AsyncExitStack) -> None:
         self.reloader = reloader
         self._settings = settings
         self._stack = stack
-        self._registry = CollectorRegistry()
-        ProcessCollector(registry=self._registry)
+        self._registry = RouterRegistry()
         self._registry.register(reloader)
         self._tracer = stack.enter_context(tracing(settings, "warmpod-router"))
         self._tasks = BackgroundTasks()
         self.fleet = Fleet(settings, self._registry, reloader)
         self._authenticator = Authenticator(settings, self.fleet.key, reloader)
         self._security = PortSecurity(settings, reloader)
+        self._gateway = GatewayAccess.followed(settings, self._security, reloader)
         self._is_draining = False
+        self._counts: SharedCounts | None = None
+        self._token_cache: SharedPieces | None = None
+        if settings.processes > 1:
+            self._counts = SharedCounts(settings.processes)
+            stack.callback(os.close, self._counts.descriptor)
+        if settings.processes > 1 and settings.token_cache_bytes:
+            self._token_cache = SharedPieces.create(settings.token_cache_bytes)
+            stack.callback(os.close, self._token_cache.descriptor)
 
     @property
     def pipeline(self) -> Pipeline:
-        return self.front_end.pipeline
+        """Of a router in one process."""
+        assert isinstance(self.front_ends, FrontEnd)
+        return self.front_ends.pipeline
 
     async def start(self) -> None:
         settings, fleet, registry, enter = self._settings, self.fleet, self._registry, self._stack.enter_async_context
         indexer = None if settings.indexer else await enter(Indexer(settings, fleet, registry))
         self.scorer: Scorer = indexer or await enter(RemoteScorer(settings, registry, self.reloader))
-        self._tokenizers = tokenizers = await enter(Tokenizers(settings, fleet, registry))
+        self._tokenizers = tokenizers = await enter(Tokenizers(settings, fleet, registry, self._token_cache))
         self._assemble(await enter(LineFile(settings.capture, "--capture")) if settings.capture else None)
         await enter(fleet)
         self._scoring = Scoring(settings, self.scorer, tokenizers, fleet)
@@ -105,8 +121,8 @@ class Router:
             await enter(
                 serve_grpc(settings, self._security, settings.grpc, self._scoring, indexer, registry, self._tracer)
             )
-        self.front_end = self._own_front_end()
-        await self.front_end.start(self._stack)
+        self.front_ends = self._supervisor(self._counts) if self._counts else self._own_front_end()
+        await self.front_ends.start(self._stack)
         if settings.ext_proc:
             log.info("picking endpoints for gateways on %s", settings.ext_proc)
         # The admin port comes last, so that once /healthz answers, every port does.
@@ -122,7 +138,7 @@ class Router:
     async def drain(self) -> None:
         """Takes no new connection, and waits for the requests in progress. The admin port stays open meanwhile."""
         self._is_draining = True
-        await self.front_end.drain()
+        await self.front_ends.drain()
 
     def _assemble(self, captured: LineFile | None) -> None:
         settings, fleet, scorer, registry = self._settings, self.fleet, self.scorer, self._registry
@@ -134,9 +150,8 @@ class Router:
         membership = Membership(fleet, scorer, driver, settings.indexer_timeout)
         memory = scheduler.ledger.memory
         memory.max_estimated_bytes = settings.max_buffered_bytes // 4
-        self.budget = MemoryBudget(
-            settings.max_buffered_bytes, lambda: memory.estimated_bytes + self.service.kept_bytes
-        )
+        reserved = self._counts.reserved(0) if self._counts else SharedCount()
+        self.budget = MemoryBudget(settings.max_buffered_bytes, self._kept_bytes, reserved)
         buffered = Gauge("warmpod_router_buffered_bytes", "Memory that requests hold.", registry=registry)
         buffered.set_function(lambda: self.budget.used)
         self.models = ModelDirectory(fleet)
@@ -176,11 +191,11 @@ class Router:
     def _own_front_end(self) -> FrontEnd:
         return FrontEnd(
             settings=self._settings,
-            reloader=self.reloader,
             registry=self._registry,
             tracer=self._tracer,
             tasks=self._tasks,
             security=self._security,
+            gateway=self._gateway,
             authenticator=self._authenticator,
             fleet=self.fleet,
             models=self.models,
@@ -188,18 +203,34 @@ class Router:
             tokenizers=self._tokenizers,
             eligible=self.scheduler.eligible,
             budget=self.budget,
+            admitted=SharedCount(),
             scheduler=self.service,
             numbers=itertools.count(),
             is_ready=self._scoring.ready,
         )
 
+    def _supervisor(self, counts: SharedCounts) -> Supervisor:
+        parts = self.reloader, self._registry, self.fleet, self.service
+        return Supervisor(*parts, counts, self._token_cache, self._kept_bytes, self._scoring.ready)
+
+    def _kept_bytes(self) -> int:
+        return self.scheduler.ledger.memory.estimated_bytes + self.service.kept_bytes
+
     def _ready(self) -> bool:
-        return self._scoring.ready() and not self._is_draining
+        has_front_end = isinstance(self.front_ends, FrontEnd) or self.front_ends.is_serving()
+        return has_front_end and self._scoring.ready() and not self._is_draining
+
+    @web.middleware
+    async def _catch_up(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if isinstance(self.front_ends, Supervisor) and request.path.startswith(("/metrics", "/v1/status", "/v1/req")):
+            await self.front_ends.catch_up(wants_metrics=request.path == "/metrics")
+        return await handler(request)
 
     async def _open_admin_port(self) -> None:
         app = admin_app(
             self._settings, self._security, self._scoring, self._registry, ready=self._ready, tracer=self._tracer
         )
+        app.middlewares.append(self._catch_up)
         app.router.add_post("/v1/explain", self._explain)
         self._board.add_routes(app)
         await self._stack.enter_async_context(serve_admin(app, self._settings.admin, "--admin", self._security))

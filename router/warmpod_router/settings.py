@@ -1,6 +1,7 @@
 """The router's options."""
 
 import re
+import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from warmpod_router.scheduling.policies import PolicyName
 
 _LISTEN = Address("127.0.0.1", 8080)
 _ADMIN = Address("127.0.0.1", 8081)
+_MOST_PROCESSES = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +40,11 @@ class HeaderName:
 class RouterSettings(RemoteSettings, IndexingSettings):
     listen: Annotated[Address, "Where to serve inference requests."] = _LISTEN
     admin: Annotated[Address, "Where to serve health, metrics, scores and the status page."] = _ADMIN
+    processes: Annotated[
+        int,
+        "Front ends that share the ports, each in a process, beside one for the scheduler. 1 runs all in one.",
+        "positive",
+    ] = 1
     policy: Annotated[PolicyName, "How a pod is chosen."] = "fastest"
     max_held: Annotated[int, "Requests that `fastest` may hold while pods are busy; more get 429. 0 holds none."] = 4096
     alias: Annotated[
@@ -75,6 +82,10 @@ class RouterSettings(RemoteSettings, IndexingSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.processes > _MOST_PROCESSES:
+            raise UsageError(f"--processes is at most {_MOST_PROCESSES}, not {self.processes}")
+        if self.processes > 1 and sys.platform != "linux":
+            raise UsageError("--processes needs Linux, which spreads a port's connections over processes")
         for name, count in Counter(alias.name for alias in set(self.alias)).items():
             if count > 1:
                 raise UsageError(f"--alias {name} is given twice. List all its models once, parted by commas")

@@ -6,7 +6,7 @@ import sys
 # A block on the heap lies below the program break, and a block that is mapped by itself above it.
 PROGRAM = """
 import ctypes
-from warmpod.commands import return_large_blocks
+from warmpod_proto.runtime.tuning import return_large_blocks
 libc = ctypes.CDLL(None)
 libc.malloc.restype = libc.sbrk.restype = ctypes.c_void_p
 return_large_blocks()

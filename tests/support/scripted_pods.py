@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import time
 from collections import deque
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -227,13 +228,17 @@ async def router(pods, **options):
     """A router in this event loop, once it has checked its pods. On exit, no load may be left."""
     addresses = {name: Address.parse(free_address()) for name in ("listen", "admin")}
     specs = tuple(PodSpec.parse(pod) for pod in pods)
-    settings = RouterSettings(**{"pod": specs, "drain_timeout": 1.0} | addresses | options)
+    processes = int(os.environ.get("WARMPOD_PROCESSES", 1))
+    settings = RouterSettings(**{"pod": specs, "drain_timeout": 1.0, "processes": processes} | addresses | options)
     async with serve(settings) as server, aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         await server.fleet.settled()
         client = RouterClient(session, settings.listen, settings.admin)
         client.server = server
         yield client
-        await eventually(lambda: server.pipeline.in_flight == 0, "the requests to end")
+        if settings.processes == 1:
+            await eventually(lambda: server.pipeline.in_flight == 0, "the requests to end")
+        else:
+            await eventually(lambda: not server.scheduler.ledger.entries, "the legs to end")
         assert [target.pod for target in server.scheduler.ledger.targets() if target.in_flight] == []
 
 

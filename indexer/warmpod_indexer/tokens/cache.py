@@ -1,13 +1,17 @@
 """The tokens of pieces of text seen before, so that the next turn of a conversation costs only what is new."""
 
+import secrets
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+from itertools import compress
 
-from xxhash import xxh3_128_digest
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from warmpod_indexer import kernel
 from warmpod_indexer.tokens.model import ModelTokenizer
 from warmpod_indexer.tokens.request import too_long
+from warmpod_indexer.tokens.shared_pieces import SharedPieces
 
 # Shorter pieces would cost more in look-ups than they save.
 _PIECE_CHARACTERS = 4096
@@ -15,16 +19,44 @@ _PIECE_CHARACTERS = 4096
 _ENTRY_BYTES = 200
 
 
-class TokenCache:
-    """Least recently used pieces go first. It keeps no text, and threads can share it."""
+class _OwnPieces:
+    """Pieces in this process's memory. The least recently used go first."""
 
-    def __init__(self, budget: int, piece_characters: int = _PIECE_CHARACTERS) -> None:
-        self.size = 0
-        """In bytes."""
+    def __init__(self, budget: int) -> None:
+        self.secret, self.size = secrets.randbits(64), 0
         self._budget = budget
-        self._piece_characters = piece_characters
         self._pieces: OrderedDict[bytes, bytes] = OrderedDict()
         self._lock = threading.Lock()
+
+    def find(self, keys: Sequence[bytes]) -> list[bytes | None]:
+        with self._lock:
+            found = list(map(self._pieces.get, keys))
+            deque(map(self._pieces.move_to_end, compress(keys, found)), 0)
+        return found
+
+    def add(self, key: bytes, piece: bytes) -> None:
+        with self._lock:
+            if key not in self._pieces and len(piece) + _ENTRY_BYTES <= self._budget:
+                self._pieces[key] = piece
+                self.size += len(piece) + _ENTRY_BYTES
+            while self.size > self._budget:
+                self.size -= len(self._pieces.popitem(last=False)[1]) + _ENTRY_BYTES
+
+
+class TokenCache:
+    """It keeps no text, and threads can share it."""
+
+    def __init__(
+        self, budget: int, piece_characters: int = _PIECE_CHARACTERS, shared: SharedPieces | None = None
+    ) -> None:
+        self._budget = budget
+        self._piece_characters = piece_characters
+        self._pieces = shared or _OwnPieces(budget)
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return self._pieces.size
 
     def encode(
         self,
@@ -41,32 +73,26 @@ class TokenCache:
         # Each cut depends only on the text before its mark, so a longer conversation repeats the earlier pieces.
         cuts = kernel.cut_text(text, tokenizer.marks, self._piece_characters)
         _, first_length, first_bytes = cuts[0]
-        # Salts keep tenants from timing each other's prompts. Python's hash has a secret key in each process.
-        seed = hash((tokenizer.serial, len(first_bytes) // first_length, f"salt:{salt or ''}")) % 2**64
+        # Salts keep tenants from timing each other's prompts, and the secret keeps them from making keys collide.
+        scope = f"{tokenizer.fingerprint} {len(first_bytes) // first_length} {salt or ''}".encode(
+            errors="surrogatepass"
+        )
+        seed = xxh3_64_intdigest(scope, self._pieces.secret)
         keys = [xxh3_128_digest(units, seed) for _, _, units in cuts]
-        with self._lock:
-            found = list(map(self._pieces.get, keys))
-        new = sum([end - start for (start, end, _), ids in zip(cuts, found, strict=True) if ids is None])
-        if max_new_characters is not None and new > max_new_characters:
+        found = self._pieces.find(keys)
+        missing = [at for at, ids in enumerate(found) if ids is None]
+        if max_new_characters is not None and sum([cuts[at][1] - cuts[at][0] for at in missing]) > max_new_characters:
             return None
-        pieces, size = [], 0
-        for (start, end, _), ids in zip(cuts, found, strict=True):
-            pieces.append(ids or tokenizer.encode_piece(text[start:end], max_tokens))
-            size += len(pieces[-1])
+        pieces = [ids or b"" for ids in found]
+        size = sum(map(len, pieces))
+        for at in missing:
+            pieces[at] = tokenizer.encode_piece(text[cuts[at][0] : cuts[at][1]], max_tokens)
+            size += len(pieces[at])
             if max_tokens is not None and size > 8 * max_tokens:
-                raise too_long(max_tokens)
-        if len(text) - cuts[-1][0] < self._piece_characters:
-            keys.pop()  # A short last piece is not kept, since the next turn will extend it.
-        self._keep(keys, pieces)
+                break
+        if max_tokens is not None and size > 8 * max_tokens:
+            raise too_long(max_tokens)
+        for at in missing:
+            if cuts[at][1] - cuts[at][0] >= self._piece_characters:  # The next turn will extend a short last piece.
+                self._pieces.add(keys[at], pieces[at])
         return pieces
-
-    def _keep(self, keys: list[bytes], pieces: list[bytes]) -> None:
-        with self._lock:
-            for key, tokens in zip(keys, pieces, strict=False):
-                if key in self._pieces:
-                    self._pieces.move_to_end(key)
-                elif len(tokens) + _ENTRY_BYTES <= self._budget:
-                    self._pieces[key] = tokens
-                    self.size += len(tokens) + _ENTRY_BYTES
-            while self.size > self._budget:
-                self.size -= len(self._pieces.popitem(last=False)[1]) + _ENTRY_BYTES

@@ -39,4 +39,6 @@ def demo_tokenizer() -> ModelTokenizer:
         "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
     }
     compiled = Tokenizer.from_str(json.dumps(description)).compile()
-    return ModelTokenizer(compiled, ChatTemplates({"default": ChatTemplate(_TEMPLATE, {})}), [_END])
+    return ModelTokenizer(
+        compiled, ChatTemplates({"default": ChatTemplate(_TEMPLATE, {})}), [_END], fingerprint=DEMO_MODEL
+    )

@@ -10,6 +10,7 @@ from typing import Any
 import tokenizers
 from jinja2 import TemplateError
 from tokenizers import AddedToken, CompiledTokenizer, Tokenizer
+from xxhash import xxh3_128_hexdigest
 
 from warmpod_indexer.tokens.demo import DEMO_MODEL, demo_tokenizer
 from warmpod_indexer.tokens.model import ChatEncoder, ModelTokenizer
@@ -112,6 +113,7 @@ def _load(folder: Path, rebuild: bool) -> ModelTokenizer:
         (token for token in eos_ids if isinstance(token, int) and token >= 0),
         (kind for kind in kinds if isinstance(kind, str)),
         _mistral_chats(mistral_file) if mistral_file else None,
+        xxh3_128_hexdigest(description.encode(errors="surrogatepass") + json.dumps(config).encode()),
     )
 
 

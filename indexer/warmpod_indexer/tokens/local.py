@@ -15,6 +15,7 @@ from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, 
 from warmpod_indexer.tokens.rules import RenderingRules
 from warmpod_indexer.tokens.sandbox import OutOfTime
 from warmpod_indexer.tokens.settings import TokenSettings
+from warmpod_indexer.tokens.shared_pieces import SharedPieces
 from warmpod_indexer.tokens.template import MAX_CHARACTERS
 from warmpod_indexer.tokens.truncation import truncation
 
@@ -53,8 +54,8 @@ class LocalTokens(NamedTuple):
 class LocalRenderer:
     """A request starts in the queue for its size, and moves to the next if it takes more than that queue allows."""
 
-    def __init__(self, settings: TokenSettings) -> None:
-        self.cache = TokenCache(settings.token_cache_bytes)
+    def __init__(self, settings: TokenSettings, shared: SharedPieces | None = None) -> None:
+        self.cache = TokenCache(settings.token_cache_bytes, shared=shared)
         self._settings = settings
         self._queues = (
             _Queue(None, 0.03, _SMALL_NEW_CHARACTERS),

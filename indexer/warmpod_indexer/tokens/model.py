@@ -1,9 +1,9 @@
 """One model's tokenizer and chat templates."""
 
 import math
+import secrets
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from itertools import count
 
 from tokenizers import CompiledTokenizer, DecodeStream
 
@@ -25,7 +25,6 @@ from warmpod_indexer.tokens.truncation import Truncation, truncation
 
 # A text without spaces is one word. The tokenizer takes some 50 times a word's size, in each thread, and keeps it.
 _MAX_PIECE_BYTES = 2**20
-_serials = count()
 
 ChatEncoder = Callable[[Fields], TokenIds]
 
@@ -40,12 +39,13 @@ class ModelTokenizer:
         eos_ids: Iterable[int],
         kinds: Iterable[str] = (),
         mistral_chats: ChatEncoder | None = None,
+        fingerprint: str | None = None,
     ) -> None:
         self._compiled = compiled
         self.templates = templates
         self._mistral_chats = mistral_chats
-        self.serial = next(_serials)
-        """Tells this tokenizer from every other of the process, past ones included."""
+        self.fingerprint = fingerprint or secrets.token_hex(16)
+        """Tokenizers with the same one give the same tokens, in any process."""
         self.eos_ids = frozenset(eos_ids)
         self.vocab_size = compiled.get_vocab_size()
         self.kinds = frozenset(kinds)

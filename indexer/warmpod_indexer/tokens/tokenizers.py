@@ -20,6 +20,7 @@ from warmpod_indexer.tokens.registry import TokenizerRegistry
 from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, check_length, parse_model, parse_request
 from warmpod_indexer.tokens.rules import DEFAULT_RULES
 from warmpod_indexer.tokens.settings import TokenSettings
+from warmpod_indexer.tokens.shared_pieces import SharedPieces
 from warmpod_indexer.tokens.template import NO_TEMPLATES
 from warmpod_indexer.tokens.truncation import truncation
 
@@ -39,10 +40,12 @@ class _Tokenized(NamedTuple):
 class Tokenizers:
     """An async context manager."""
 
-    def __init__(self, settings: TokenSettings, fleet: Fleet, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, settings: TokenSettings, fleet: Fleet, registry: CollectorRegistry, shared: SharedPieces | None = None
+    ) -> None:
         self._settings = settings
         self._fleet = fleet
-        self._local = local = LocalRenderer(settings)
+        self._local = local = LocalRenderer(settings, shared)
         self._engines = EngineRenderer(fleet, settings.max_prompt_tokens)
         self._groups = PodGroups(fleet, TokenizerRegistry(settings.tokenizer), registry)
         self._checker = TokenChecker(settings.token_check_rate, fleet, self._groups, local, self._engines, registry)

@@ -1,5 +1,6 @@
 """The HTTP plumbing that every component's listeners share."""
 
+import asyncio
 import logging
 import os
 import ssl
@@ -58,6 +59,15 @@ def cannot_listen(address: object, flag: str, error_number: int | None, fallback
     return UsageError(f"cannot listen on {address}: {cause}. Choose another address with {flag}.")
 
 
+async def check_free(address: Address, flag: str) -> None:
+    """Raises `UsageError` if anything listens there, even a server that would share the port."""
+    try:
+        loop = asyncio.get_running_loop()
+        (await loop.create_server(asyncio.Protocol, address.host, address.port)).close()
+    except OSError as error:
+        raise cannot_listen(address, flag, error.errno, str(error)) from None
+
+
 @asynccontextmanager
 async def listening(
     app: web.Application | web.Server,
@@ -66,6 +76,7 @@ async def listening(
     *,
     tls: ssl.SSLContext | None = None,
     drain_seconds: float = 2.0,
+    shares_port: bool = False,
 ) -> AsyncIterator[web.BaseRunner]:
     """Serves `app`. A client's disconnect cancels its handler; on exit, running handlers get `drain_seconds`."""
     logging.getLogger("aiohttp.server").addFilter(_hide_malformed_requests)
@@ -78,7 +89,9 @@ async def listening(
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, address.host, address.port, ssl_context=tls, backlog=2048).start()
+            await web.TCPSite(
+                runner, address.host, address.port, ssl_context=tls, backlog=2048, reuse_port=shares_port
+            ).start()
         except OSError as error:
             raise cannot_listen(address, flag, error.errno, str(error)) from None
         yield runner

@@ -59,6 +59,7 @@ class Reloader(Generic[_Settings]):
         self.needs_restart: Sequence[str] = ()
         self._sources: list[_Source] = []
         self._listeners: list[Callable[[_Settings], object]] = []
+        self._after_reload: list[Callable[[], object]] = []
         self._results = Counter({"applied": 0, "failed": 0})
         self._requested, self._reloading = asyncio.Event(), asyncio.Lock()
         if read_settings:
@@ -77,6 +78,23 @@ class Reloader(Generic[_Settings]):
 
     def subscribe(self, listener: Callable[[_Settings], object]) -> None:
         self._listeners.append(listener)
+
+    def after_reload(self, listener: Callable[[], object]) -> None:
+        """The listener is called whenever a source has been applied again."""
+        self._after_reload.append(listener)
+
+    def applied_files(self) -> Contents:
+        return {path: content for source in self._sources for path, content in source.applied.items()}
+
+    async def adopt(self, settings: _Settings) -> None:
+        """For a process that follows another's reloads, once it has pinned that one's `applied_files`."""
+        for source in self._sources:
+            if contents_of(source.applied) != source.applied:
+                with contextlib.suppress(UsageError):  # The other process reports what is wrong with a file.
+                    source.apply(await asyncio.to_thread(source.read_again))
+                    source.applied = source.tried
+        if settings != self.settings:
+            self._apply_settings(NewSettings(settings, ()))
 
     def problems(self) -> dict[str, str]:
         return {source.name: source.problem for source in self._sources if source.problem}
@@ -111,6 +129,8 @@ class Reloader(Generic[_Settings]):
                     source.apply(value)
                     source.applied, source.problem = source.tried, None
                     log.info("reloaded %s", source.name)
+                    for listener in self._after_reload:
+                        listener()
                 self._results["failed" if source.problem else "applied"] += 1
 
     def collect(self) -> Iterator[Metric]:

@@ -41,11 +41,15 @@ def channel_options() -> list[tuple[str, int]]:
 
 
 def new_server(
-    max_message_bytes: int, interceptors: Sequence[grpc.aio.ServerInterceptor] = (), *, grows_windows: bool = True
+    max_message_bytes: int,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    *,
+    grows_windows: bool = True,
+    shares_port: bool = False,
 ) -> grpc.aio.Server:
     options = {
         # By default a second server would silently share a taken port, and get half of its calls.
-        "grpc.so_reuseport": 0,
+        "grpc.so_reuseport": int(shares_port),
         "grpc.max_receive_message_length": min(max_message_bytes, 2**31 - 1),
         "grpc.http2.bdp_probe": int(grows_windows),
         "grpc.keepalive_permit_without_calls": 1,
@@ -61,12 +65,13 @@ async def grpc_listening(
     flag: str,
     credentials: grpc.ServerCredentials | None = None,
     drain_seconds: float = 1.0,
+    shares_port: bool = False,
 ) -> AsyncIterator[None]:
     """Serves `server`. On exit, running calls get `drain_seconds`."""
     try:
         # gRPC does not say why it cannot bind, and prints a page of its own log.
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        socket.create_server((address.host, address.port), family=family).close()
+        socket.create_server((address.host, address.port), family=family, reuse_port=shares_port).close()
         if credentials:
             server.add_secure_port(str(address), credentials)
         else:

@@ -10,7 +10,7 @@ from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.settings import Settings
 from warmpod_proto.runtime.text_files import decode_text, lines_without_comments
-from warmpod_proto.runtime.watched_files import read_bytes
+from warmpod_proto.runtime.watched_files import as_pinned, read_bytes
 
 if TYPE_CHECKING:
     import grpc
@@ -138,7 +138,8 @@ class ClientTls:
 
 def _load_identity(context: ssl.SSLContext, certificate: Path | str, key: Path | str | None) -> None:
     try:
-        context.load_cert_chain(certificate, key, password="")  # Or OpenSSL would prompt for one.
+        with as_pinned(certificate) as chain, as_pinned(key or certificate) as own_key:
+            context.load_cert_chain(chain, own_key, password="")  # Or OpenSSL would prompt for one.
     except OSError as error:
         cause = "they are not a matching, unencrypted PEM pair" if isinstance(error, ssl.SSLError) else error.strerror
         raise UsageError(f"cannot use the certificate {certificate} with the key {key}: {cause}") from None
@@ -146,7 +147,8 @@ def _load_identity(context: ssl.SSLContext, certificate: Path | str, key: Path |
 
 def _load_authorities(context: ssl.SSLContext, path: Path | str) -> None:
     try:
-        context.load_verify_locations(path)
+        with as_pinned(path) as authorities:
+            context.load_verify_locations(authorities)
     except OSError as error:
         cause = "it holds no PEM certificate" if isinstance(error, ssl.SSLError) else error.strerror
         raise UsageError(f"cannot use the certificate authorities in {path}: {cause}") from None

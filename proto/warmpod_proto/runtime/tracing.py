@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Annotated, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from warmpod_proto.runtime.errors import UsageError
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from opentelemetry import trace
 
 _EXPORT_SECONDS = 3
-_current: ContextVar["Span | None"] = ContextVar("span", default=None)
+_current: ContextVar["Span | RemoteSpan | None"] = ContextVar("span", default=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,8 +85,17 @@ class Tracer:
         return Span(self._tracer, self._tracer.start_span(name, parent, SpanKind.SERVER))
 
 
-def current_span() -> Span | None:
+class RemoteSpan(NamedTuple):
+    traceparent: str
+
+
+def current_span() -> Span | RemoteSpan | None:
     return _current.get()
+
+
+def continue_trace(traceparent: str) -> None:
+    """Makes another process's span the current one of this task."""
+    _current.set(RemoteSpan(traceparent))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reads files, and notes which were read, so that a server can watch them for changes."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -10,13 +11,30 @@ Contents = dict[Path, bytes | None]
 
 _noted: ContextVar[Contents] = ContextVar("noted")
 _pipes: dict[Path, bytes] = {}
+_pinned: Contents = {}
+
+
+def pin(contents: Contents) -> None:
+    """From now on, this process takes these files' contents from here, and not from the disk."""
+    _pinned.update(contents)
+
+
+@contextmanager
+def as_pinned(path: Path | str) -> Iterator[Path | str]:
+    """A path with the file's pinned content, for a library that opens files itself."""
+    if (content := _pinned.get(Path(path))) is None:
+        yield path
+        return
+    with os.fdopen(os.memfd_create("pinned"), "wb", buffering=0) as file:
+        file.write(content)
+        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def read_bytes(path: Path) -> bytes:
     """Raises `OSError`. A pipe, as from a shell's `<(...)`, can be read only once, so its content is kept."""
     noted = _noted.get({})
     noted[path] = None
-    if (content := _pipes.get(path)) is None:
+    if (content := _pinned.get(path, _pipes.get(path))) is None:
         content = path.read_bytes()
         if not path.is_file():
             _pipes[path] = content

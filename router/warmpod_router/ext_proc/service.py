@@ -32,7 +32,10 @@ class EndpointPicker(ExternalProcessorServicer):
     def server(self, ready: Callable[[], bool], guards: Sequence[grpc.aio.ServerInterceptor]) -> grpc.aio.Server:
         # A gateway may send a whole body as one message. A grown window would buffer bodies outside the memory budget.
         server = new_server(
-            self._pipeline.settings.max_body_bytes + _MESSAGE_OVERHEAD_BYTES, guards, grows_windows=False
+            self._pipeline.settings.max_body_bytes + _MESSAGE_OVERHEAD_BYTES,
+            guards,
+            grows_windows=False,
+            shares_port=self._pipeline.settings.processes > 1,
         )
         add_ExternalProcessorServicer_to_server(self, server)
         Health([_SERVICE], ready).add_to(server)

@@ -12,17 +12,33 @@ _LARGE_BYTES = 2**20
 _BULK_SHARE = 0.75
 
 
+class SharedCount:
+    """A sum over front ends, each of which changes only its own part."""
+
+    __slots__ = ("own", "parts")
+
+    def __init__(self, parts: "list[int] | memoryview | None" = None, own: int = 0) -> None:
+        self.parts, self.own = [0] if parts is None else parts, own
+
+    def add(self, amount: int) -> None:
+        self.parts[self.own] += amount
+
+    @property
+    def total(self) -> int:
+        return sum(self.parts)
+
+
 class MemoryBudget:
-    def __init__(self, limit: int, kept_bytes: Callable[[], int]) -> None:
-        """`kept_bytes` tells what is kept of requests that have ended."""
+    def __init__(self, limit: int, kept_bytes: Callable[[], int], reserved: SharedCount) -> None:
+        """`kept_bytes` tells what the scheduler's side keeps, also of requests that have ended."""
         self.limit = limit
-        self.reserved = 0
+        self.reserved = reserved
         self.overdraft = asyncio.Lock()
         self._kept_bytes = kept_bytes
 
     @property
     def used(self) -> int:
-        return self.reserved + self._kept_bytes()
+        return sum(self.reserved.parts) + self._kept_bytes()
 
     @property
     def is_nearly_full(self) -> bool:
@@ -46,10 +62,11 @@ class Reservation:
     def fits(self, size: int, *, bulk: bool = False) -> bool:
         limit = self._budget.limit * (_BULK_SHARE if bulk or size > _LARGE_BYTES else 1)
         # A legal request that is larger than the whole budget passes alone, rather than never.
-        return self._budget.used - self.size + size <= limit or (self._budget.reserved == self.size and not bulk)
+        return self._budget.used - self.size + size <= limit or (self._budget.reserved.total == self.size and not bulk)
 
     def resize(self, size: int) -> None:
-        self._budget.reserved += size - self.size
+        reserved = self._budget.reserved
+        reserved.parts[reserved.own] += size - self.size
         self.size = size
 
     def try_add(self, size: int) -> bool:

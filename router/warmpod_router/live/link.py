@@ -14,7 +14,7 @@ from warmpod_router.scheduling.messages import Assignment, Cancelled, Finished, 
 from warmpod_router.tenants.usage import UsedTokens
 
 
-class LinkMessage(Struct, tag=True, array_like=True):
+class LinkMessage(Struct, tag=True):
     """A field `request` is a request's number, which no other request of the router has."""
 
 
@@ -145,6 +145,8 @@ class RequestEnded(LinkMessage):
     conversation: int | None
 
 
+Question = Admit | AwaitFirstChecks | AwaitModel | Schedule | AskPodRecord | FindResponse
+Answer = Scheduled | PodRecord | ResponseFound | bool | None
 Report = (
     FirstToken
     | Finished

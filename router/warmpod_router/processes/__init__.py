@@ -1,0 +1,1 @@
+"""`--processes N`: front ends in processes of their own, around one scheduler."""
