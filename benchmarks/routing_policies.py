@@ -1,5 +1,6 @@
 """Policies that exist only to be compared with `fastest`."""
 
+from warmpod_router.scheduling.policies import split_costs
 from warmpod_router.scheduling.policies.base import Policy
 from warmpod_router.scheduling.policies.fastest import Fastest
 from warmpod_router.scheduling.state.speeds import Pool
@@ -30,7 +31,7 @@ class ThreeTerms(Policy):
 class Without(Fastest):
     """`fastest` without one of its terms, or without holding."""
 
-    PARTS = (*Fastest.terms, "holding")
+    PARTS = (*[term for term in Fastest.terms if term not in split_costs.TERMS], "holding")
 
     def __init__(self, part):
         super().__init__()
@@ -39,7 +40,7 @@ class Without(Fastest):
     def price(self, match, candidates, now):
         kept = [name != self._part for name in self.terms]
         priced = super().price(match, candidates, now)
-        return [tuple(term * keep for term, keep in zip(terms, kept, strict=True)) for terms in priced]
+        return [tuple(term * keep for term, keep in zip(terms, kept, strict=False)) for terms in priced]
 
     def hold(self, match, best, overdue, now):
         return 0.0 if self._part == "holding" else super().hold(match, best, overdue, now)

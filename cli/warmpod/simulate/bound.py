@@ -21,7 +21,9 @@ def pooled_bound(traffic: Traffic, setup: Setup) -> Result:
         scheduler.add(sequence := BlockedRequest(arrival, block_size).sequence())
         first_token = total = 0.0
         while batch := scheduler.schedule():
-            total += cost.seconds(batch, batch.max_steps)
+            total += (seconds := cost.seconds(batch, batch.max_steps))
+            if batch.decodes:
+                tally.gaps[round(seconds / batch.max_steps, 4)] += batch.max_steps
             first_token = total if batch.prefills else first_token
             scheduler.fast_forward(batch, batch.max_steps)
         cache.take_events()

@@ -1,7 +1,9 @@
 """The `simulate` command: reads the traffic, makes the runs that the options ask for, and reports them."""
 
 import dataclasses
+import functools
 import logging
+import math
 from pathlib import Path
 from typing import get_args
 
@@ -120,7 +122,9 @@ class _Study:
 
     def row(self, policy: PolicyName) -> Row:
         pods, speed = self._settings.pods, self._settings.speed
-        return Row(policy, self._result(policy, speed), pods, speed, self.bound(pods))
+        return Row(
+            policy, self._result(policy, speed), pods, speed, self.bound(pods), prefill_pods=self._settings.prefill_pods
+        )
 
     def curve(self, policy: PolicyName) -> dict[float, Result]:
         rate = len(self._traffic.arrivals) / self._traffic.duration if self._traffic.duration else 1.0
@@ -129,6 +133,8 @@ class _Study:
 
     def search(self, policy: PolicyName, goal: Goal) -> Row:
         pods, speed, found = self._settings.pods, self._settings.speed, None
+        if self._settings.finds_roles:
+            return self._search_roles(policy, goal)
         if self._settings.find == "pods":
             if self._within_reach(goal, search.MOST_PODS):
                 found = search.fewest_pods(pods, lambda count: self._run(policy, count, speed, goal))
@@ -137,11 +143,36 @@ class _Study:
             if self._within_reach(goal, pods):
                 found = search.highest_speed(speed, lambda value: self._run(policy, pods, value, goal))
             speed = found.value if found else speed
-        return Row(policy, found and found.result, pods, speed, self.bound(pods), bool(found and found.at_limit))
+        at_limit, prefill_pods = bool(found and found.at_limit), self._setup(pods, speed).prefill_pods
+        return Row(policy, found and found.result, pods, speed, self.bound(pods), at_limit, prefill_pods)
+
+    def _search_roles(self, policy: PolicyName, goal: Goal) -> Row:
+        """The fewest pods on which some mix meets the goal. No roles wins if it does, or else the highest goodput."""
+        speed, may_be_whole = self._settings.speed, self._settings.split != "always"
+
+        @functools.cache
+        def attempt(pods: int, prefill_pods: int) -> Result | None:
+            return self._run(policy, pods, speed, goal, prefill_pods)
+
+        def any_mix(pods: int) -> Result | None:
+            counts = [0] * may_be_whole + search.prefill_counts(pods)
+            return next(filter(None, (attempt(pods, count) for count in counts)), None)
+
+        pods = self._settings.pods
+        if not (self._within_reach(goal, search.MOST_PODS) and (found := search.fewest_pods(pods, any_mix))):
+            return Row(policy, None, pods, speed, self.bound(pods))
+        pods = int(found.value)
+        counts = [0] if may_be_whole and attempt(pods, 0) else search.prefill_counts(pods)
+        met = {count: result for count in counts if (result := attempt(pods, count))}
+        best = max(met, key=lambda count: met[count].goodput)
+        return Row(policy, met[best], pods, speed, self.bound(pods), prefill_pods=best)
 
     def _within_reach(self, goal: Goal, pods: int) -> bool:
         # The margin is for the rare policy that keeps better blocks than one LRU cache would.
-        return bool(getattr(self.bound(pods), goal.measure) < 1.2 * goal.seconds)
+        bound = self.bound(pods)
+        return (getattr(bound, goal.measure) or 0) < 1.2 * goal.seconds and (bound.itl_p99 or 0) <= (
+            goal.itl_p99 or math.inf
+        )
 
     def _result(self, policy: PolicyName, speed: float) -> Result:
         if (policy, speed) not in self._results:
@@ -150,13 +181,20 @@ class _Study:
             self._results[policy, speed] = result
         return self._results[policy, speed]
 
-    def _run(self, policy: PolicyName, pods: int, speed: float, goal: Goal | None) -> Result | None:
+    def _run(
+        self, policy: PolicyName, pods: int, speed: float, goal: Goal | None, prefill_pods: int | None = None
+    ) -> Result | None:
         self._progress.reset(self._task, description=f"{policy}, {pods} pods, speed {speed:.3g}")
-        setup = self._setup(pods, speed)
+        setup = self._setup(pods, speed, prefill_pods)
         simulation = (ScalingSimulation if setup.fleet_changes else Simulation)(self._traffic, setup, policy, goal)
         return simulation.run(lambda ended: self._progress.update(self._task, completed=ended))
 
-    def _setup(self, pods: int, speed: float) -> SimulateSettings:
-        """A fleet of another size has the same share of slow pods."""
+    def _setup(self, pods: int, speed: float, prefill_pods: int | None = None) -> SimulateSettings:
+        """A fleet of another size has the same share of slow pods, and by default of prefill pods."""
+        if prefill_pods is None:
+            prefill_pods = min(pods - 1, round(self._settings.prefill_pods * pods / self._settings.pods))
+        split = self._settings.split if prefill_pods else "auto"
         slow_pods = round(self._settings.slow_pods * pods / self._settings.pods)
-        return dataclasses.replace(self._settings, pods=pods, speed=speed, slow_pods=slow_pods)
+        return dataclasses.replace(
+            self._settings, pods=pods, speed=speed, slow_pods=slow_pods, prefill_pods=prefill_pods, split=split
+        )

@@ -25,12 +25,18 @@ class Row(NamedTuple):
     speed: float
     bound: Result
     at_limit: bool = False
+    prefill_pods: int = 0
 
 
 def json_line(row: Row, settings: SimulateSettings) -> str:
     fields = msgspec.structs.asdict(row.result) if row.result else dict.fromkeys(Result.__struct_fields__)
     fields |= {"policy": row.policy, "pods": row.pods, "speed": row.speed, "simulated": True}
     fields |= {"bound_hit_rate": row.bound.hit_rate, "bound_ttft_mean": row.bound.ttft_mean}
+    fields["goodput"] = row.result and row.result.goodput
+    if settings.prefill_pods or settings.finds_roles:
+        fields["prefill_pods"] = row.prefill_pods if row.result else None
+    else:
+        del fields["split_share"]
     if settings.slo:
         fields |= {"slo": str(settings.slo), "slo_met": row.result is not None, "at_limit": row.at_limit}
         if row.result is None:
@@ -45,7 +51,9 @@ def json_line(row: Row, settings: SimulateSettings) -> str:
 
 def describe(traffic: Traffic, settings: SimulateSettings) -> str:
     pods = "pods" if settings.find == "pods" else f"{settings.pods:,} pod{'s' * (settings.pods != 1)}"
-    return f"Simulated: {traffic.name}, {len(traffic.arrivals):,} requests, {pods} of {settings.cache_tokens:,} tokens"
+    roles = f", {settings.prefill_pods:,} of them for prefill" * bool(settings.prefill_pods and settings.find != "pods")
+    fleet = f"{pods} of {settings.cache_tokens:,} tokens{roles}"
+    return f"Simulated: {traffic.name}, {len(traffic.arrivals):,} requests, {fleet}"
 
 
 def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSettings) -> None:
@@ -93,10 +101,32 @@ def print_table(rows: Sequence[Row], traffic: Traffic, settings: SimulateSetting
     console = Console(highlight=False)
     console.print(Text(heading), soft_wrap=True)
     console.print(table)
+    if settings.prefill_pods or (goal and goal.itl_p99):
+        _print_streams(console, rows, settings)
     console.print("Times are in seconds. TTFT is the time to first token; e2e is to the last.", style="dim")
     if closed_loop:
         console.print("A turn takes e2e, and starts after the one before it. See --open-loop.", style="dim")
     console.print("One pooled cache is the bound: all caches as one, and no request ever waits.", style="dim")
+
+
+def _print_streams(console: Console, rows: Sequence[Row], settings: SimulateSettings) -> None:
+    """A second table, since one would not fit a terminal."""
+    table = Table("policy", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in ("prefill\npods", "decode\npods", "split", "gap\np99", "good", "goodput\n/s"):
+        table.add_column(name, justify="right")
+    for row in rows:
+        if result := row.result:
+            mix = (f"{row.prefill_pods:,}", f"{row.pods - row.prefill_pods:,}") if row.prefill_pods else ("-", "-")
+            figures = f"{result.itl_p99 or 0:.3f}", f"{result.good_share:.1%}", f"{result.goodput:,.2f}"
+            table.add_row(row.policy, *mix, f"{result.split_share:.0%}", *figures)
+    if table.row_count:
+        console.print(table)
+    if settings.finds_roles and (whole := [row.policy for row in rows if row.result and not row.prefill_pods]):
+        console.print(f"Not splitting is best with {', '.join(whole)}: no mix of roles meets the goal on fewer pods.")
+    first_token, gap = settings.good_seconds
+    console.print(
+        f"A good request has its first token within {first_token:g} s, and no gap over {gap:g} s.", style="dim"
+    )
 
 
 def _cells(result: Result, closed_loop: bool) -> list[str]:

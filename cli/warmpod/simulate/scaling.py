@@ -95,7 +95,7 @@ class ScalingSimulation(Simulation):
         self.replicas.remove(replica)
         self._pod_seconds += self.clock.now - replica.created_at
         if replica.name is not None:
-            pod = self._pods.pop(replica.name)
+            pod = self.remove_pod(replica.name)
             self._index.remove(replica.name)
             while self._index.tidy():
                 pass
@@ -121,7 +121,7 @@ class ScalingSimulation(Simulation):
 
     def _join(self, replica: _Replica, on_ready: Callable[[], object]) -> None:
         if replica in self.replicas:
-            replica.name = self.add_pod()
+            replica.name = self.add_pod(role=replica.role)
             self._survey()
         on_ready()
 

@@ -52,3 +52,8 @@ def fewest_pods(start: int, attempt: Callable[[int], Result | None]) -> Found | 
             return None
         pods = min(2 * pods, MOST_PODS) if best is None else int(best.value + missed) // 2
     return best
+
+
+def prefill_counts(pods: int) -> list[int]:
+    """The mixes of roles to try on a fleet: every one on a small fleet, and each tenth on a large one."""
+    return sorted({min(pods - 1, max(1, round(pods * tenths / 10))) for tenths in range(1, 10)} - {0})

@@ -6,9 +6,12 @@ from typing import Annotated, Literal, Self
 from warmpod.simulate.trace_formats import TimeUnit
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_router.scheduling.policies import PolicyName
+from warmpod_router.scheduling.split import SplitMode
 from warmpod_worker.engine.cost_model import CostSettings
 
-_GOAL = re.compile(r"(?:(?:(ttft|e2e)[_-])?(mean|p50|p90|p99) *(?:<=|[=<:]) *)?(\d*\.?\d+) *(ms|s)?", re.IGNORECASE)
+GOOD_SECONDS = 2.0, 0.1
+"""The goals that goodput counts by, unless `--slo` sets others: for the first token, and for the longest gap."""
+_GOAL = re.compile(r"(?:(?:(ttft|e2e|itl)[_-])?(mean|p50|p90|p99) *(?:<=|[=<:]) *)?(\d*\.?\d+) *(ms|s)?", re.IGNORECASE)
 _CHANGE = re.compile(r"(add|drain|replace) *(?:[:=] *(\d{1,9}))? *@ *(\d{1,9}(?:\.\d*)?) *s?", re.IGNORECASE)
 
 
@@ -17,22 +20,36 @@ class Goal:
     measure: str
     """A field of a result, such as `ttft_p90`."""
     seconds: float
+    also_itl_p99: float | None = None
 
     METAVAR = "GOAL"
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        match = _GOAL.fullmatch(text)
-        measure = f"{match[1] or 'ttft'}_{match[2] or 'p90'}".lower() if match else ""
-        if not match or not float(match[3]) or (measure.startswith("e2e") and measure != "e2e_mean"):
-            raise ValueError(
-                f"expected ttft_mean, ttft_p50, ttft_p90, ttft_p99 or e2e_mean, then = and seconds above 0, "
-                f"as in ttft_p90=2, not {text!r}"
-            )
-        return cls(measure, float(match[3]) / (1000 if (match[4] or "").lower() == "ms" else 1))
+        parts = sorted([_read_goal(part.strip()) for part in text.split(",")], key=lambda part: part[0] == "itl_p99")
+        if [measure == "itl_p99" for measure, _ in parts[:3]] == [False, True]:
+            return cls(*parts[0], parts[1][1])
+        if len(parts) > 1:
+            raise ValueError(f"only itl_p99 can go with another goal, as in ttft_p90=2,itl_p99=0.1, not {text!r}")
+        return cls(*parts[0])
+
+    @property
+    def itl_p99(self) -> float | None:
+        return self.seconds if self.measure == "itl_p99" else self.also_itl_p99
 
     def __str__(self) -> str:
-        return f"{self.measure}={self.seconds:g}"
+        return f"{self.measure}={self.seconds:g}" + (f",itl_p99={self.also_itl_p99:g}" if self.also_itl_p99 else "")
+
+
+def _read_goal(text: str) -> tuple[str, float]:
+    match = _GOAL.fullmatch(text)
+    measure = f"{match[1] or 'ttft'}_{match[2] or 'p90'}".lower() if match else ""
+    if not match or not float(match[3]) or not (measure.startswith("ttft") or measure in ("e2e_mean", "itl_p99")):
+        raise ValueError(
+            f"expected ttft_mean, ttft_p50, ttft_p90, ttft_p99, e2e_mean or itl_p99, then = and seconds above 0, "
+            f"as in ttft_p90=2, not {text!r}"
+        )
+    return measure, float(match[3]) / (1000 if (match[4] or "").lower() == "ms" else 1)
 
 
 @dataclass(frozen=True)
@@ -62,6 +79,10 @@ class Setup(CostSettings):
     """The simulated fleet, and how fast the traffic comes."""
 
     pods: Annotated[int, "Pods in the fleet.", "positive"] = 8
+    prefill_pods: Annotated[int, "How many of the pods have the role prefill. The others then have decode."] = 0
+    split: Annotated[SplitMode, "Whether requests are split with those: as the policy decides, always or never."] = (
+        "auto"
+    )
     cache_tokens: Annotated[int, "The KV cache of each pod, in tokens.", "positive"] = 1_000_000
     speed: Annotated[float, "Divides arrival times and think times: 2 doubles the load.", "positive"] = 1.0
     open_loop: Annotated[bool, "A session's turn comes at its timestamp, even if the one before has not ended."] = False
@@ -96,6 +117,10 @@ class Setup(CostSettings):
     seed: Annotated[int, "The same seed gives the same result."] = 0
 
     @property
+    def good_seconds(self) -> tuple[float, float]:
+        return GOOD_SECONDS
+
+    @property
     def fleet_changes(self) -> bool:
         return bool(self.change) or self.autoscale
 
@@ -105,6 +130,10 @@ class Setup(CostSettings):
             raise UsageError("--warm and --pod-deletion-cost need a fleet that changes, by --change or --autoscale")
         if self.max_pods and not self.autoscale:
             raise UsageError("--max-pods needs --autoscale")
+        if self.prefill_pods >= self.pods:
+            raise UsageError(
+                f"--prefill-pods is {self.prefill_pods}, which leaves none of {self.pods} --pods to decode"
+            )
         if self.slow_pods > self.pods:
             raise UsageError(f"--slow-pods is {self.slow_pods}, but there are only {self.pods} pods")
 
@@ -129,15 +158,32 @@ class SimulateSettings(Setup):
     tenants_file: Annotated[Path | None, "A router's tenants file. Its priorities and weights are used."] = None
     json: Annotated[bool, "Print one JSON object per policy, a line each."] = False
     plot: Annotated[Path | None, "Also draw latency against load, to this .png, .svg or .pdf file."] = None
-    slo: Annotated[Goal | None, "A latency goal in seconds, such as ttft_p90=2, to search for. See --find."] = None
+    slo: Annotated[
+        Goal | None,
+        "A latency goal in seconds to search for, such as ttft_p90=2 or ttft_p90=2,itl_p99=0.1. See --find.",
+    ] = None
     find: Annotated[
-        Literal["load", "pods"], "What --slo finds: the highest load, or the fewest pods, that meets the goal."
+        Literal["load", "pods"],
+        "What --slo finds: the highest load, or the fewest pods, that meets the goal. "
+        "With itl_p99 or --prefill-pods, `pods` also finds the best mix of roles.",
     ] = "load"
     given: frozenset[str] = field(default=frozenset(), metadata={"option": False})
     """The options that the user set. A capture's figures replace only the others."""
 
+    @property
+    def good_seconds(self) -> tuple[float, float]:
+        first_token = self.slo.seconds if self.slo and self.slo.measure.startswith("ttft") else GOOD_SECONDS[0]
+        return first_token, (self.slo and self.slo.itl_p99) or GOOD_SECONDS[1]
+
+    @property
+    def finds_roles(self) -> bool:
+        wants_roles = bool(self.prefill_pods or (self.slo and self.slo.itl_p99))
+        return self.find == "pods" and self.split != "never" and wants_roles
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.split == "always" and not (self.prefill_pods or self.finds_roles):
+            raise UsageError("--split always needs --prefill-pods")
         if self.find == "pods" and self.autoscale:
             raise UsageError("--find pods looks for a fleet of one size, so it cannot go with --autoscale")
         if self.find == "pods" and self.slo is None:

@@ -13,8 +13,9 @@ from warmpod.simulate.pod import Job, SimulatedPod
 from warmpod.simulate.results import Result, RunTotals
 from warmpod.simulate.settings import Goal, Setup
 from warmpod.simulate.traffic import Traffic
+from warmpod_indexer.engines.handshake import TransferRules
 from warmpod_indexer.index import Index, PodCache
-from warmpod_indexer.pods import ServedModels
+from warmpod_indexer.pods import Role, ServedModels
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodFilter, PodScore, PodState
 from warmpod_router.scheduling import messages
@@ -27,6 +28,7 @@ _METRICS_SECONDS = 1.0
 _OWN_METRICS_SECONDS = {"weighted": 0.05}  # llm-d reads metrics this often, and its rule knows load only from them.
 _SHARING_SECONDS = 0.1  # Routers publish their load every 50 ms, and read it as often.
 _PROGRESS_REQUESTS = 50
+_TRANSFER = TransferRules("simulated", routes=("",))
 
 
 def simulate(
@@ -43,12 +45,15 @@ def simulate(
 class Simulation:
     def __init__(self, traffic: Traffic, setup: Setup, policy: PolicyName, goal: Goal | None = None) -> None:
         self.clock = Clock()
-        self.tally = RunTotals(len(traffic.arrivals), goal)
+        self.tally = RunTotals(len(traffic.arrivals), goal, setup.good_seconds)
+        self.tally.expected_gaps = sum([max(0, each.output.length - 1) for each in traffic.arrivals])
         self._setup, self._policy = setup, policy
         self._arrivals, self._shares = traffic.arrivals, traffic.shares()
         self._dice = random.Random(setup.seed)
         self._index = Index(seed=setup.seed)
         self._pods: dict[str, SimulatedPod] = {}
+        self._answering: dict[str, None] = {}
+        self._prefilling: dict[str, None] = {}
         self._pod_numbers = itertools.count()
         self._wake_at: dict[FleetScheduler, float] = {}
         self._in_system: dict[int, tuple[BlockedRequest, float]] = {}
@@ -60,14 +65,16 @@ class Simulation:
         self._block_size = setup.block_size or traffic.block_size
         max_held = sys.maxsize if setup.max_held is None else setup.max_held
         self.routers = [
-            FleetScheduler(policy, max_held, lambda _: self._pods, self._block_size, self._dice.getrandbits(32))
+            FleetScheduler(policy, max_held, self._eligible, self._block_size, self._dice.getrandbits(32))
             for _ in range(setup.routers)
         ]
+        for router in self.routers:
+            router.split = setup.split
         adapters = [each.adapter for each in traffic.arrivals if each.adapter]
         self._models = ServedModels((MODEL,), adapters=dict.fromkeys(adapters))
         slow = set(self._dice.sample(range(setup.pods), setup.slow_pods))
         for number in range(setup.pods):
-            self.add_pod(setup.slowdown if number in slow else 1.0)
+            self.add_pod(setup.slowdown if number in slow else 1.0, "prefill" if number < setup.prefill_pods else None)
         follows = [None if setup.open_loop else each.follows for each in traffic.arrivals]
         self._next_turn = {before: number for number, before in enumerate(follows) if before is not None}
         self._timed = (number for number, before in enumerate(follows) if before is None)
@@ -84,20 +91,31 @@ class Simulation:
         result = tally.result(self._policy)
         return result if tally.goal is None or result.meets(tally.goal) else None
 
-    def add_pod(self, slowdown: float = 1.0) -> str:
+    def add_pod(self, slowdown: float = 1.0, role: Role | None = None) -> str:
+        """By default it answers requests."""
+        role = role or ("decode" if self._setup.prefill_pods else "both")
         self._index.set_models(name := f"pod-{next(self._pod_numbers)}", self._models)
         cache, publish = self._index.add(name, 0, MODEL), None
         if not self._setup.estimated:
             cache.state, publish = PodState.EXACT, functools.partial(self._publish, cache)
-        self._pods[name] = SimulatedPod(self._setup, self._block_size, slowdown, self.clock, publish)
+        self._pods[name] = SimulatedPod(self._setup, self._block_size, slowdown, self.clock, publish, self.tally.gaps)
+        (self._prefilling if role == "prefill" else self._answering)[name] = None
         for router in self.routers:
-            self._tell(router, messages.PodChanged(name, MODEL, {0: self._block_size}))
+            self._tell(router, messages.PodChanged(name, MODEL, {0: self._block_size}, None, role, _TRANSFER))
             self._tell(router, messages.LoadMeasured(name, 0, self._pods[name].metrics()))
         return name
+
+    def remove_pod(self, name: str) -> SimulatedPod:
+        """It gets no new request, and finishes those that it has."""
+        del (self._prefilling if name in self._prefilling else self._answering)[name]
+        return self._pods.pop(name)
 
     def stop_arrivals(self) -> None:
         """The run then ends with the requests that have come."""
         self.tally.expected, self._stopped = self.tally.ended + len(self._in_system), True
+
+    def _eligible(self, request: Submit) -> dict[str, None]:
+        return self._prefilling if request.is_prefill else self._answering
 
     def _plan_arrival(self) -> None:
         if (number := next(self._timed, None)) is not None:
@@ -113,14 +131,18 @@ class Simulation:
         self._keep_polling()
         keyed = KeyedPrompt(request.prompt_tokens, request.keys[: request.reusable_blocks].tobytes(), False, True)
         submit = Submit(leg=number, adapter=arrival.adapter, prompt=keyed, stream=self._setup.stream)
-        submit.tenant = self._shares.get(arrival.tenant)
+        submit.tenant, submit.may_split = self._shares.get(arrival.tenant), True
         router = self._dice.choice(self.routers)
         submit.scores = self._score(request, router.pods_to_score(submit))
         self._tell(router, submit)
 
     def _tallies(self, number: int) -> list[RunTotals]:
         share = self._shares.get(self._arrivals[number].tenant)
-        return [self.tally, self.tally.tenants.setdefault(share.name, RunTotals(0))] if share else [self.tally]
+        return (
+            [self.tally, self.tally.tenants.setdefault(share.name, RunTotals(0, None, self._setup.good_seconds))]
+            if share
+            else [self.tally]
+        )
 
     def _leave(self, number: int) -> None:
         del self._in_system[number]
@@ -157,23 +179,34 @@ class Simulation:
 
     def _send(self, router: FleetScheduler, assignment: Assignment) -> None:
         request, arrived = self._in_system[assignment.leg]
-        clock, first_token_at = self.clock, 0.0
+        clock, pod, prefill = self.clock, self._pods[assignment.pod], assignment.prefill
+        prefill_hit: int | None = None
 
         def on_first_token() -> None:
-            nonlocal first_token_at
-            first_token_at = clock.now
             if self._setup.stream:
                 self._tell(router, messages.FirstToken(assignment.leg))
 
         def on_end(sequence: Sequence) -> None:
-            cached = sequence.cached_tokens or 0
+            cached = sequence.cached_tokens or 0 if prefill_hit is None else prefill_hit
             usage = Usage(sequence.prompt_length, sequence.output_length, cached)
             self._tell(router, messages.Finished(assignment.leg, usage))
+            first_token = (job.first_token_at or 0.0) - arrived
             for tally in self._tallies(assignment.leg):
-                tally.add(sequence.prompt_length, cached, first_token_at - arrived, clock.now - arrived, clock.now)
+                tally.add(sequence.prompt_length, cached, first_token, clock.now - arrived, clock.now, job.longest_gap)
+                tally.split += prefill is not None
             self._leave(assignment.leg)
 
-        self._pods[assignment.pod].submit(Job(request, on_first_token, on_end))
+        def on_prefilled(sequence: Sequence) -> None:
+            nonlocal prefill_hit
+            prefill_hit, job.on_received = sequence.cached_tokens or 0, lambda: source.unpin(sequence)
+            self._tell(router, messages.Finished(~assignment.leg, Usage(sequence.prompt_length, 1, prefill_hit)))
+            pod.submit(job)
+
+        job = Job(request, on_first_token, on_end)
+        if prefill is None:
+            pod.submit(job)
+        else:
+            (source := self._pods[prefill.pod]).submit(Job(request, lambda: None, on_prefilled, keeps_blocks=True))
 
     def _rescore(self, router: FleetScheduler, asked: Rescore) -> None:
         if present := self._in_system.get(asked.leg):

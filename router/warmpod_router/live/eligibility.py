@@ -19,7 +19,7 @@ class Eligibility:
     def __init__(self, fleet: Fleet, outliers: OutlierDetector) -> None:
         self._fleet = fleet
         self._outliers = outliers
-        self._by_model: dict[tuple[str | None, str, bool, bool, bool], _Serving] = {}
+        self._by_model: dict[tuple[str | None, str, bool, bool, bool, bool], _Serving] = {}
         fleet.subscribe(self._on_change)
 
     def pods(self, request: Submit) -> Collection[str]:
@@ -41,14 +41,15 @@ class Eligibility:
         return pods
 
     def _serving(self, request: Submit) -> _Serving:
-        key = request.model, request.route, request.salted, request.must_isolate, request.is_pinned
+        key = request.model, request.route, request.salted, request.must_isolate, request.is_pinned, request.is_prefill
         if (serving := self._by_model.get(key)) is None:
             pods = [pod for pod in self._fleet.serving(request.model) if isolates(pod, request)]
+            pods = [pod for pod in pods if (pod.spec.role == "prefill") == request.is_prefill]
             pods = [pod for pod in pods if applies_adapter(pod, request)]
             pods = [pod for pod in pods if request.is_pinned or not pod.spec.drain]
             pods = [pod for pod in pods if request.route in pod.engine.own_routes] or pods
             serving = _Serving({pod.id: pod for pod in pods}, min(map(_context, pods), default=math.inf))
-            if pods:
+            if pods or (request.is_prefill and self._fleet.serving(request.model)):
                 self._by_model[key] = serving
         return serving
 

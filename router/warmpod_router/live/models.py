@@ -45,8 +45,8 @@ class ModelDirectory:
         return {name: len(self.open_pods(name)) for name in names}
 
     def open_pods(self, model: str | None) -> list[Pod]:
-        """Those that are healthy, and not draining."""
-        return [pod for pod in self._fleet.serving(model) if not pod.spec.drain]
+        """Those that are healthy, not draining, and can answer a request."""
+        return [pod for pod in self._fleet.serving(model) if not pod.spec.drain and pod.spec.role != "prefill"]
 
     def base_of(self, adapter: str) -> str | None:
         return served.names[0] if (served := self._fleet.catalog().get(adapter)) else None

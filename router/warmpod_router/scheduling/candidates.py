@@ -49,6 +49,8 @@ class Candidate:
     """The prefill in reference seconds, with the loading from slower tiers."""
     ahead: HeldLoad = NOTHING_HELD
     """The held legs that would go there first."""
+    prefill: "Candidate | None" = None
+    """Set for the decode leg of a split request, which has no `work`."""
 
     @property
     def state(self) -> PodState:

@@ -26,6 +26,8 @@ class PodExplanation(msgspec.Struct, kw_only=True):
     terms: dict[str, float]
     """What adds up to the cost. With `fastest`, seconds."""
     chosen: bool
+    prefill_pod: str | None = None
+    """Set if the request would be split. The cost is then that of both legs."""
 
 
 class Divergence(msgspec.Struct):
@@ -80,8 +82,9 @@ def explanation(
             in_flight=candidate.target.running,
             queued_tokens=candidate.target.queued_tokens + candidate.target.peers.queued_tokens,
             cost=sum(terms),
-            terms=dict(zip(names, terms, strict=True)) if names else {},
+            terms=dict(zip(names, terms, strict=False)),
             chosen=position == 0,
+            prefill_pod=candidate.prefill.target.pod if candidate.prefill else None,
         )
         for position, (terms, candidate) in enumerate(priced)
     ]

@@ -57,8 +57,8 @@ class FairShares:
         self.charges: dict[int, Charge] = {}
         self._bands: WeakKeyDictionary[Pool, dict[int, _Band]] = WeakKeyDictionary()
 
-    def open(self, match: PrefixMatch, tenant: TenantShare, cheapest: Candidate) -> Charge:
-        pool, limit = cheapest.target.pool, match.request.max_tokens
+    def open(self, match: PrefixMatch, tenant: TenantShare, cheapest: Candidate, pool: Pool) -> Charge:
+        limit = match.request.max_tokens
         bands = self._bands.setdefault(pool, {})
         band = bands.get(tenant.priority) or bands.setdefault(tenant.priority, _Band())
         flow = band.flows.get(tenant.name) or band.flows.setdefault(tenant.name, _Flow())

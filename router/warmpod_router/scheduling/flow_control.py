@@ -57,7 +57,7 @@ class FlowControl:
     def book(self, target: Target, charge: Charge, sign: int) -> None:
         capacity = self._capacity(target)
         capacity.in_flight[charge.tenant.priority] += sign
-        capacity.growth_tokens += sign * _GROWTH * charge.output_tokens
+        capacity.growth_tokens += sign * _GROWTH * charge.output_tokens * (not target.prefills_only)
         capacity.sent_tokens += max(0, sign) * charge.tokens
 
     def hold(self, charge: Charge, best: Candidate, is_behind_others: bool, now: float) -> float:

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import Annotated, NamedTuple, Self
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
+from warmpod_indexer.engines.handshake import TransferRules
 from warmpod_indexer.engines.slots import SlotLayout
 from warmpod_indexer.keys import prompt_keys
 from warmpod_indexer.pods import EngineLoad, Role
@@ -97,6 +99,14 @@ class Submit(Struct, tag=True, kw_only=True):
     """A retry is never held."""
     fallbacks: int = 0
     """How many next-best pods to name."""
+    may_split: bool = False
+    """Whether a prefill pod may compute its prompt. An engine that serves nothing whole splits it anyway."""
+    is_prefill: bool = False
+    """Set only in the question which pods may prefill it."""
+
+    def as_prefill(self) -> "Submit":
+        """A gateway's subset and a stored response bind only the pod that answers."""
+        return replace(self, is_prefill=True, subset=None, is_pinned=False, max_tokens=1)
 
     @property
     def kept_bytes(self) -> int:
@@ -128,7 +138,13 @@ class Finished(Struct, tag=True):
 
 
 class Cancelled(Struct, tag=True):
-    """The leg was never sent: its client left while it was held."""
+    """The leg was never sent, or ended through no fault of its pod: its client left, or its prefill leg failed."""
+
+    leg: int
+
+
+class TransferFailed(Struct, tag=True):
+    """The decode leg did not get its KV cache. `Cancelled` follows."""
 
     leg: int
 
@@ -149,6 +165,7 @@ class PodChanged(Struct, tag=True):
     """By data-parallel rank, with None where the size is not known. Empty for a pod that has left."""
     slots: SlotLayout | None = None
     role: Role = "both"
+    transfer: TransferRules | None = None
 
 
 class LoadMeasured(Struct, tag=True):
@@ -190,6 +207,8 @@ class Assignment(Struct, tag=True, kw_only=True):
     """The pod, rank, tokens and block size of the best hit."""
     held_for: dict[str, float] | None = None
     """The seconds held, by cause."""
+    prefill: "Assignment | None" = None
+    """The prefill leg of a split request, whose id is `~leg`. The decode leg's first token or end also ends it."""
 
 
 class Rejection(Struct, tag=True):
@@ -209,6 +228,16 @@ class Rescore(Struct, tag=True):
 
 
 Message = (
-    Submit | FirstToken | Rescored | Finished | Cancelled | Displace | PodChanged | LoadMeasured | PeersReported | Tick
+    Submit
+    | FirstToken
+    | Rescored
+    | Finished
+    | Cancelled
+    | TransferFailed
+    | Displace
+    | PodChanged
+    | LoadMeasured
+    | PeersReported
+    | Tick
 )
 Decision = Assignment | Rejection | Rescore

@@ -1,24 +1,26 @@
 """Turns messages into decisions. The live router and the simulator both drive it."""
 
-import itertools
 import math
 import random
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from operator import attrgetter
 
-from warmpod_indexer.scores import PodFilter, PodState
+from warmpod_indexer.scores import PodFilter
 from warmpod_router.scheduling import messages
+from warmpod_router.scheduling.assignment import assignment_of
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
-from warmpod_router.scheduling.explanation import Explanation, cheapest_few, explanation, longest_prefix
+from warmpod_router.scheduling.explanation import Explanation, explanation
 from warmpod_router.scheduling.fair_shares import FairShares
 from warmpod_router.scheduling.flow_control import FlowControl
-from warmpod_router.scheduling.messages import Assignment, Decision, Message, Rejection, Submit
+from warmpod_router.scheduling.messages import Decision, Message, Rejection, Submit
 from warmpod_router.scheduling.policies import PolicyName, load_policy
-from warmpod_router.scheduling.policies.base import Terms
+from warmpod_router.scheduling.policies.base import Priced
 from warmpod_router.scheduling.queue import HeldLeg, HoldQueue, Place
 from warmpod_router.scheduling.scaling.planner import ScalingPlanner
 from warmpod_router.scheduling.shortlist import LONGEST_HITS, SMALL_FLEET, draw_shortlist
+from warmpod_router.scheduling.split import SplitMode, cost, price_with_roles
+from warmpod_router.scheduling.state.decode_entry import DecodeEntry
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.scheduling.state.target import Target
 
@@ -41,6 +43,7 @@ class FleetScheduler:
         self.ledger = Ledger(block_size)
         self.queue = HoldQueue()
         self.scaling: ScalingPlanner | None = None
+        self.split: SplitMode = "auto"
         self._shares, self._flow = FairShares(), FlowControl()
         self.wake_at = math.inf
         """When to send a `Tick`. Any message may bring it forward."""
@@ -55,10 +58,15 @@ class FleetScheduler:
             case Submit():
                 return self._submit(message, now)
             case messages.FirstToken(leg):
+                if prefill := ledger.entries.get(~leg):  # Behind a gateway, nothing else shows the prefill's end.
+                    prefill.first_token(now)
+                    self._close_prefill(messages.Finished(~leg), now)
                 ledger.entries[leg].first_token(now)
                 self._freed(ledger.entries[leg].target, now)
-            case messages.Finished(leg, _, served):
+            case messages.Finished(leg, _, served) if leg >= 0:
                 self._close(message, now).note_outcome(served, now)
+            case messages.Finished(leg, _, served) if leg in ledger.entries:
+                self._close_prefill(message, now).note_outcome(served, now)
             case messages.LoadMeasured(pod, rank, load):
                 if measured := ledger.target(pod, rank):
                     measured.measured(load)
@@ -73,6 +81,8 @@ class FleetScheduler:
                 self._withdraw(held, now)
             case messages.Cancelled(leg) if leg in ledger.entries:
                 self._close(messages.Finished(leg, served=False), now)
+            case messages.TransferFailed(leg) if isinstance(entry := ledger.entries.get(leg), DecodeEntry):
+                entry.transfer_failed(now)
             case messages.Displace(name):
                 for held in self.queue.from_the_back():
                     if (tenant := held.match.request.tenant) and tenant.name == name:
@@ -90,11 +100,15 @@ class FleetScheduler:
         ledger = self.ledger
         if len(ledger.pods) <= SMALL_FLEET or not self.policy.samples_large_fleets:
             return PodFilter()
-        if len(eligible := self.eligible(request)) <= SMALL_FLEET:
-            return PodFilter(request.subset)
+        groups = self.eligible(request), self._prefill_pods(request)
+        subset = request.subset.union(groups[1]) if request.subset is not None and groups[1] else request.subset
+        if not (large := [pods for pods in groups if len(pods) > SMALL_FLEET]):
+            return PodFilter(subset)
         keys = array("Q", request.prompt.keys if request.prompt else b"")
-        request.shortlist = draw_shortlist(keys, eligible, ledger.pods, ledger.memory, self._dice)
-        return PodFilter(request.subset, LONGEST_HITS, request.shortlist)
+        request.shortlist = [pod for pods in groups if len(pods) <= SMALL_FLEET for pod in pods]
+        for pods in large:
+            request.shortlist += draw_shortlist(keys, pods, ledger.pods, ledger.memory, self._dice)
+        return PodFilter(subset, LONGEST_HITS * len(large), request.shortlist)
 
     def match(self, request: Submit) -> PrefixMatch:
         return PrefixMatch(request, self.ledger.pods, self.ledger.memory, self._dice)
@@ -102,27 +116,34 @@ class FleetScheduler:
     def explain(self, request: Submit, now: float) -> Explanation:
         """Prices every eligible target as if the request came now, and books nothing."""
         match = self.match(request)
-        candidates = match.candidates(match.targets(self.eligible(request)), now)
+        candidates = match.candidates(match.targets([*self.eligible(request), *self._prefill_pods(request)]), now)
         priced = self._price(match, candidates, self._place(match, candidates, 0.0, now), now)
         return explanation(self._policy_name, self.policy.terms, match, priced)
 
     def _submit(self, request: Submit, now: float) -> list[Decision]:
         match = self.match(request)
         eligible = self.eligible(request)
-        if not (candidates := match.candidates(self.policy.shortlist(match, eligible), now)):
+        if not (candidates := self._candidates(match, self.policy.shortlist(match, eligible), now)):
             return [Rejection(request.leg)]
         tag = 0.0
         if request.tenant:
             cheapest = min(candidates, key=attrgetter("work"))
-            tag = self._shares.open(match, request.tenant, cheapest).tag
-            self._flow.arrived(cheapest.target.pool, request.tenant.priority, now)
+            tag = self._shares.open(
+                match, request.tenant, cheapest, self.ledger.answering_pool(cheapest.target.pool)
+            ).tag
+            for pool in {each.target.pool for each in candidates} if self.ledger.has_roles else [cheapest.target.pool]:
+                self._flow.arrived(pool, request.tenant.priority, now)
         place = self._place(match, candidates, tag, now)
-        best = (priced := self._price(match, candidates, place, now))[0][1]
+        if not (priced := self._price(match, candidates, place, now)):
+            self._shares.refund(request.leg)
+            return [Rejection(request.leg)]
+        best = priced[0][1]
         if self.scaling and not request.retry:
             self.scaling.arrived(match, best, now)
         if request.retry or not self._max_held:
             return self._assign(match, priced, eligible, 0.0, now)
-        if (delay := self._hold(match, best, place, now, now)) <= 0:
+        delay, awaited = self._hold_legs(match, best, place, now, now)
+        if delay <= 0:
             return self._assign(match, priced, eligible, 0.0, now)
         decisions: list[Decision] = []
         if len(self.queue.legs) >= self._max_held:
@@ -132,15 +153,32 @@ class FleetScheduler:
             decisions.append(self._displace(last, now))
         if not self.policy.moves_held_legs:
             self.ledger.note_chosen(best.target)
-        self.queue.add(held := HeldLeg(match, best, now, now, place), now + delay)
+        self.queue.add(held := HeldLeg(match, awaited, now, now, place), now + delay)
         self.queue.note_cause(held, now)
         self.wake_at = min(self.wake_at, now + delay)
         return decisions
+
+    def _prefill_pods(self, request: Submit) -> Collection[str]:
+        return self.eligible(request.as_prefill()) if self.ledger.has_roles else ()
+
+    def _candidates(self, match: PrefixMatch, answering: list[Target], now: float) -> list[Candidate]:
+        """Of these targets, and of the prefill pods."""
+        if answering and (prefill_pods := self._prefill_pods(match.request)):
+            answering = answering + self.policy.shortlist(match, prefill_pods)
+        return match.candidates(answering, now)
 
     def _place(self, match: PrefixMatch, candidates: Sequence[Candidate], tag: float, now: float) -> Place:
         patience = self.policy.patience(min(candidates, key=_prefill_seconds)) if candidates else 0.0
         patience, tenant = min(patience, _LONGEST_HOLD_SECONDS - _OVERDUE_SECONDS), match.request.tenant
         return -tenant.priority if tenant else 0, tag, now + patience, match.request.leg
+
+    def _hold_legs(
+        self, match: PrefixMatch, best: Candidate, place: Place, since: float, now: float
+    ) -> tuple[float, Candidate]:
+        """A split request goes when both pods can take it. Meanwhile it waits in the line of one that cannot."""
+        if (delay := self._hold(match, best, place, since, now)) <= 0 and best.prefill:
+            return self._hold(match, best.prefill, place, since, now), best.prefill
+        return delay, best
 
     def _hold(self, match: PrefixMatch, best: Candidate, place: Place, since: float, now: float) -> float:
         if charge := self._shares.charges.get(match.request.leg):
@@ -183,91 +221,67 @@ class FleetScheduler:
         targets = self.policy.shortlist(match, eligible) if self.policy.moves_held_legs or not may_stay else []
         if may_stay and last not in targets:
             targets.append(last)
-        if not (priced := self._price(match, match.candidates(targets, now), held.place, now)):
+        if not (priced := self._price(match, self._candidates(match, targets, now), held.place, now)):
             self._withdraw(held, now)
             return [Rejection(match.request.leg)]
-        delay = self._hold(match, priced[0][1], held.place, held.since, now)
+        delay, awaited = self._hold_legs(match, priced[0][1], held.place, held.since, now)
         if delay > 0 and (turn := self._turn_at_last(held, priced, now)):
             priced, delay = [turn, *[each for each in priced if each is not turn]], 0.0
         if delay > 0:
             held.priced_at = now
-            self.queue.move(held, priced[0][1], now + delay)
+            self.queue.move(held, awaited, now + delay)
             self.queue.note_cause(held, now)
             return []
         self.queue.remove(held)
         held.note_cause("", now)
         return self._assign(match, priced, eligible, now - held.since, now, held.held_for)
 
-    def _turn_at_last(
-        self, held: HeldLeg, priced: Sequence[tuple[Terms, Candidate]], now: float
-    ) -> tuple[Terms, Candidate] | None:
+    def _turn_at_last(self, held: HeldLeg, priced: Sequence[Priced], now: float) -> Priced | None:
         """A tenant's leg takes its turn where it waited. By changing lines, it could be passed for ever."""
         for terms, each in priced if held.match.request.tenant else ():
             if each.target is held.best.target and each.predicted >= priced[0][1].predicted:
-                return None if self._hold(held.match, each, held.place, held.since, now) else (terms, each)
+                return None if self._hold_legs(held.match, each, held.place, held.since, now)[0] else (terms, each)
         return None
 
-    def _price(
-        self, match: PrefixMatch, candidates: Sequence[Candidate], place: Place, now: float
-    ) -> list[tuple[Terms, Candidate]]:
+    def _price(self, match: PrefixMatch, candidates: Sequence[Candidate], place: Place, now: float) -> list[Priced]:
         """Cheapest first."""
         if not candidates:
             return []
         for candidate in candidates if self.queue.legs else ():
             candidate.ahead = self.queue.load_before(place, candidate.target)
-        return sorted(zip(self.policy.price(match, candidates, now), candidates, strict=True), key=_cost)
+        if self.ledger.has_roles:
+            return sorted(price_with_roles(self.policy, self.split, match, candidates, now), key=cost)
+        return sorted(zip(self.policy.price(match, candidates, now), candidates, strict=True), key=cost)
 
     def _assign(
         self,
         match: PrefixMatch,
-        priced: Sequence[tuple[Terms, Candidate]],
+        priced: Sequence[Priced],
         eligible: Collection[str],
         held: float,
         now: float,
         held_for: dict[str, float] | None = None,
     ) -> list[Decision]:
-        ranked, considered = [candidate for _, candidate in priced], cheapest_few(priced)
-        best, request = ranked[0], match.request
-        match = match.seen_by(best.target.pod)
-        target, score = best.target, best.score
-        if not held or self.policy.moves_held_legs:
-            self.ledger.note_chosen(target)
-        entry = self.ledger.open(match, best, max(match.best_hit(eligible), *[each.predicted for each in ranked]), now)
-        if charge := self._shares.charges.get(request.leg):
-            self._shares.start(request.leg)
-            self._flow.book(target, charge, +1)
+        ledger, best, leg = self.ledger, priced[0][1], match.request.leg
+        match, chosen = match.seen_by(best.target.pod), [best, best.prefill] if best.prefill else [best]
+        for each in chosen if not held or self.policy.moves_held_legs else chosen[1:]:
+            ledger.note_chosen(each.target)
+        best_hit = max(match.best_hit(eligible), chosen[-1].predicted, *[each.predicted for _, each in priced])
+        entry = ledger.open(match, best, best_hit, now)
+        if charge := self._shares.charges.get(leg):
+            self._shares.start(leg)
+            for each in chosen:
+                self._flow.book(each.target, charge, +1)
         if self.scaling:
-            self.scaling.assigned(match, [best], now)
-        from_index = match.has_tokens and score and score.cached_tokens == best.cached and not held
-        if score and score.state is not PodState.ESTIMATED:
-            target.unconfirmed.note_sent(match.keys, score.seq)
-        assignment = Assignment(
-            leg=request.leg,
-            pod=target.pod,
-            rank=target.rank,
-            pins_rank=len(self.ledger.pods[target.pod]) > 1,
-            state=best.state,
-            prompt_tokens=match.tokens,
-            predicted_tokens=best.predicted,
-            indexed_tokens=best.cached if from_index else None,
-            held_seconds=held,
-            expected_seconds=target.free_at - now,
-            fallbacks=self._fallbacks(ranked, eligible, request.fallbacks) if request.fallbacks else [],
-            candidates=considered,
-            longest_prefix=longest_prefix(match, ranked),
-            held_for=held_for,
-        )
+            self.scaling.assigned(match, chosen, now)
+        assignment = assignment_of(ledger, match, priced, eligible, held, now)
+        assignment.held_for = held_for
         return [assignment, *entry.next_check()]
-
-    def _fallbacks(self, ranked: Sequence[Candidate], eligible: Collection[str], count: int) -> list[str]:
-        """A gateway sends a fallback the same rank header, so a pod that lacks the chosen rank is none."""
-        chosen = ranked[0].target
-        pods = dict.fromkeys([*[candidate.target.pod for candidate in ranked], *eligible])
-        others = (pod for pod in pods if pod != chosen.pod and self.ledger.target(pod, chosen.rank))
-        return list(itertools.islice(others, count))
 
     def _close(self, ended: messages.Finished, now: float) -> Target:
         leg, usage, predicted = ended.leg, ended.usage, self.ledger.entries[ended.leg].predicted
+        if ~leg in self.ledger.entries:
+            self._close_prefill(messages.Finished(~leg, served=ended.served), now)
         self._freed(target := self.ledger.close(leg, now, usage, ended.served), now)
         if charge := self._shares.charges.get(leg):
             self._flow.book(target, charge, -1)
@@ -276,6 +290,12 @@ class FleetScheduler:
                 self._shares.settle(leg, cached, (usage and usage.output_tokens) or ended.output_estimate)
             else:
                 self._shares.refund(leg)
+        return target
+
+    def _close_prefill(self, ended: messages.Finished, now: float) -> Target:
+        self._freed(target := self.ledger.close_prefill(ended.leg, now, ended.usage, ended.served), now)
+        if charge := self._shares.charges.get(~ended.leg):
+            self._flow.book(target, charge, -1)
         return target
 
     def _withdraw(self, held: HeldLeg, now: float) -> None:
@@ -304,7 +324,3 @@ def _is_stale(held: HeldLeg, now: float) -> bool:
 
 def _prefill_seconds(candidate: Candidate) -> float:
     return candidate.work * candidate.target.speeds.prefill
-
-
-def _cost(priced: tuple[Terms, Candidate]) -> tuple[float, int]:
-    return sum(priced[0]), priced[1].target.last_chosen

@@ -5,6 +5,7 @@ from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.state.target import Target
 
 Terms = tuple[float, ...]
+Priced = tuple[Terms, Candidate]
 
 
 class Policy(ABC):
@@ -20,6 +21,16 @@ class Policy(ABC):
     @abstractmethod
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         """The terms of each candidate's cost. The lowest sum wins, and a tie goes to the one chosen longest ago."""
+
+    def price_splits(
+        self, match: PrefixMatch, candidates: Sequence[Candidate], partners: Sequence[Priced | None], now: float
+    ) -> list[tuple[Terms, Terms]]:
+        """On a fleet with roles: each answering candidate's terms when whole, and when split with its partner."""
+        return [(terms, terms) for terms in self.price(match, candidates, now)]
+
+    def splits(self, match: PrefixMatch, decode: Candidate, whole: Terms, split: Terms) -> bool:
+        """Whether to split a request that may go either way. A policy that prices both ways alike always does."""
+        return sum(split) <= sum(whole)
 
     def hold(self, match: PrefixMatch, best: Candidate, overdue: bool, now: float) -> float:
         """The seconds to keep the leg in the router before asking again. At 0 it goes to `best`.

@@ -8,7 +8,8 @@ import math
 from collections.abc import Sequence
 
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
-from warmpod_router.scheduling.policies.base import Policy, Terms
+from warmpod_router.scheduling.policies import split_costs
+from warmpod_router.scheduling.policies.base import Policy, Priced, Terms
 from warmpod_router.scheduling.state.speeds import ADAPTER_LOAD_WORK, STEP_TOKENS, Pool
 from warmpod_router.scheduling.state.target import Target
 
@@ -30,7 +31,17 @@ _RECHECK_SECONDS = 0.25  # Bounds the CPU that a held leg takes.
 
 class Fastest(Policy):
     moves_held_legs = samples_large_fleets = True
-    terms = ("wait", "prefill", "adapter", "lost_hit", "crowding", "decode", "eviction", "later_turns")
+    terms = (
+        "wait",
+        "prefill",
+        "adapter",
+        "lost_hit",
+        "crowding",
+        "decode",
+        "eviction",
+        "later_turns",
+        *split_costs.TERMS,
+    )
 
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         targets, tokens, adapter = [each.target for each in candidates], match.tokens, match.request.adapter
@@ -82,6 +93,11 @@ class Fastest(Policy):
             )
         return priced
 
+    def price_splits(
+        self, match: PrefixMatch, candidates: Sequence[Candidate], partners: Sequence[Priced | None], now: float
+    ) -> list[tuple[Terms, Terms]]:
+        return split_costs.both_ways(match, candidates, self.price(match, candidates, now), partners, now)
+
     def patience(self, cheapest: Candidate) -> float:
         """Seconds for a long prompt, which must not starve. Minutes for a whole conversation, which evicts others."""
         return _PATIENCE * cheapest.work**3 * cheapest.target.speeds.prefill
@@ -94,12 +110,15 @@ class Fastest(Policy):
         if adapter is not None and _seats_taken(target, adapter) and not overdue:
             return _RECHECK_SECONDS
         # Unless it is mostly cached, a short prompt keeps to the order, or a stream of them would starve long ones.
-        if best.work < _UNHELD_WORK and (not best.ahead.requests or 2 * best.cached >= tokens):
+        work = target.pool.prefill_work(best.cached, tokens) if best.prefill else best.work
+        if work < _UNHELD_WORK and (not best.ahead.requests or 2 * best.cached >= tokens):
             return 0.0
         if target.in_flight and target.memory_scale:
             needed = _memory_needed(best, tokens, _expected_output(match, target.pool), 1 - 1 / target.pool.reuse)
             if target.memory_share(target.counted_tokens + best.ahead.cache_tokens) + needed > 1:
                 return _RECHECK_SECONDS
+        if best.prefill:
+            return 0.0  # A decode leg needs only room.
         # It goes one step early, so that it is there when the engine plans its next.
         wait = max(target.free_at, target.peers.free_at) - target.step_seconds - now
         # A timer cannot resolve less than a millisecond.

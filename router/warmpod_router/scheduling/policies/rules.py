@@ -51,6 +51,10 @@ class Weighted(Policy):
 
     terms = ("prefix", "queue", "cache_use")
 
+    def splits(self, match: PrefixMatch, decode: Candidate, whole: Terms, split: Terms) -> bool:
+        """With the `nonCachedTokens` of its sample deployments."""
+        return match.tokens - decode.cached >= 16
+
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         waiting = [each.target.engine.waiting if each.target.engine else 0 for each in candidates]
         shortest, spread = min(waiting), max(waiting) - min(waiting)
@@ -68,6 +72,10 @@ class Additive(Policy):
     """Dynamo's: the blocks left to prefill, plus the distinct blocks that the pod's requests would hold."""
 
     terms = ("prefill_blocks", "held_blocks")
+
+    def splits(self, match: PrefixMatch, decode: Candidate, whole: Terms, split: Terms) -> bool:
+        """Its `--router-conditional-disagg`, with the default limits."""
+        return match.tokens - decode.cached >= min(2048, 0.7 * match.tokens)
 
     def price(self, match: PrefixMatch, candidates: Sequence[Candidate], now: float) -> list[Terms]:
         terms: list[Terms] = []

@@ -33,27 +33,38 @@ class LedgerEntry:
             tokens=match.tokens,
             new_tokens=match.tokens - chosen.cached,
             work=chosen.work,
-            stream=request.stream,
+            stream=request.stream or target.prefills_only,  # A prefill leg's answer is its first token.
             adapter=request.adapter,
             sent_at=now,
         )
         self._alone = target.busy_until <= now
-        meter.sending(booking, now)
-        target.book(booking, now)
-        self._decode_start = meter.read(now)
         self._streaming = False
-        self._pinned = memory.in_flight.add(match.keys, target)
-        self._unannounced: Node[Target] | None = memory.unannounced.add(match.keys, target)
-        if slots := memory.slots.get(target):
-            slots.start(request.leg, request.prompt.token_ids if request.prompt else b"")
-        self._unkeyed_tokens = 0 if self._scored else match.tokens
+        self._pinned: Node[Target] | None = None
+        self._unannounced: Node[Target] | None = None
+        self._start(now)
         self._count_distinct(self._unkeyed_tokens)
 
         self._check_after: float | None = None
         self._checks, self._checked_at = 0, now
         has_events = chosen.score is not None and chosen.score.seq is not None and not text_only
-        if has_events and not request.stream and booking.seconds > _CHECKED_PREFILL_SECONDS:
+        if has_events and not booking.stream and booking.seconds > _CHECKED_PREFILL_SECONDS:
             self._check_after = (booking.due - now) / _CHECKS_PER_PREFILL
+
+    def _start(self, now: float) -> None:
+        request, target, memory = self._request, self.target, self._memory
+        self._meter.sending(self._booking, now)
+        target.book(self._booking, now)
+        self._decode_start = self._meter.read(now)
+        self._pinned = memory.in_flight.add(self._keys, target)
+        self._unannounced = memory.unannounced.add(self._keys, target)
+        if slots := memory.slots.get(target):
+            slots.start(request.leg, request.prompt.token_ids if request.prompt else b"")
+        self._unkeyed_tokens = 0 if self._scored else self._booking.tokens
+
+    @property
+    def due(self) -> float:
+        """When its first token should come."""
+        return self._booking.due
 
     def next_check(self) -> Iterator[Rescore]:
         if self._check_after is not None:
@@ -90,7 +101,8 @@ class LedgerEntry:
         if served:
             self._learn(now, usage)
         target.close(self._booking, now)
-        memory.in_flight.remove(self._pinned, target)
+        if self._pinned is not None:
+            memory.in_flight.remove(self._pinned, target)
         if slots := memory.slots.get(target):
             slots.finish(self._request.leg, ((usage and usage.output_tokens) or 1) if served else None)
         self._count_distinct(-self._unkeyed_tokens)
@@ -145,4 +157,7 @@ class LedgerEntry:
         if self._streaming:
             self._meter.decoded(self._decode_start, output - 1, now)
         elif self._scored and not booking.stream:
-            self._meter.answered_whole(booking, self._decode_start, output, now)
+            self._learn_of_whole_answer(output, now)
+
+    def _learn_of_whole_answer(self, output: int, now: float) -> None:
+        self._meter.answered_whole(self._booking, self._decode_start, output, now)

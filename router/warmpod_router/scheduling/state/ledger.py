@@ -6,6 +6,7 @@ from warmpod_indexer.pods import Role
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.messages import PodChanged, SharedLoad, Usage
 from warmpod_router.scheduling.state.account import SeenPrefixes, TokenAccount
+from warmpod_router.scheduling.state.decode_entry import DecodeEntry
 from warmpod_router.scheduling.state.entry import LedgerEntry
 from warmpod_router.scheduling.state.memory import PrefixMemory
 from warmpod_router.scheduling.state.speeds import Pool
@@ -22,6 +23,7 @@ class Ledger:
         self._seen = SeenPrefixes(block_size)
         self.pools: dict[tuple[str, Role], Pool] = {}
         """By base model and role. Only those that have a pod."""
+        self.has_roles = False
         self._meters: dict[Target, SpeedMeter] = {}
         self._with_peers: list[Target] = []
         self._choices = 0
@@ -43,7 +45,7 @@ class Ledger:
                 self._meters[target] = SpeedMeter(target)
                 pool.targets += 1
                 target.note_if_idle()
-            target.block_size = block_size
+            target.block_size, target.transfer = block_size, change.transfer
             self.memory.set_slots(target, change.slots)
             self.pods.setdefault(change.pod, {})[rank] = target
         gone = [target for rank, target in before.items() if rank not in kept]
@@ -54,14 +56,24 @@ class Ledger:
             self.memory.forget(target)
             del self._meters[target]
         self.pools = {name: pool for name, pool in self.pools.items() if pool.targets}
+        self.has_roles = any(role != "both" for _, role in self.pools)
         return [*gone, *self.pods.get(change.pod, {}).values()]
+
+    def answering_pool(self, pool: Pool) -> Pool:
+        """One pool for all requests to a model, whichever role their cheapest pod has."""
+        return self.pools.get((pool.model, "decode")) or self.pools.get((pool.model, "both"), pool)
 
     def note_chosen(self, target: Target) -> None:
         self._choices = target.last_chosen = self._choices + 1
 
     def open(self, match: PrefixMatch, chosen: Candidate, best_hit: int, now: float) -> LedgerEntry:
-        entry = LedgerEntry(match, chosen, best_hit, self._meters[chosen.target], self.memory, now)
-        self.entries[match.request.leg] = entry
+        """For a split request, it opens both legs and returns the decode leg."""
+        leg, first = match.request.leg, chosen.prefill or chosen
+        entry = LedgerEntry(match, first, best_hit, self._meters[first.target], self.memory, now)
+        if chosen.prefill:
+            self.entries[~leg] = entry
+            entry = DecodeEntry(match, chosen, entry, self._meters[chosen.target], self.memory, now)
+        self.entries[leg] = entry
         return entry
 
     def close(self, leg: int, now: float, usage: Usage | None, served: bool) -> Target:
@@ -70,6 +82,14 @@ class Ledger:
         if served:  # A refused prompt was never cached, and must not later count as evicted.
             entry.count_tokens(self.account, self._seen, usage)
         return entry.target
+
+    def close_prefill(self, leg: int, now: float, usage: Usage | None, served: bool) -> Target:
+        """Only an answer with usage is known to have come just now."""
+        if served and usage:
+            self.entries[leg].first_token(now)
+        if served and isinstance(decode := self.entries[~leg], DecodeEntry):
+            decode.transfer_began(now, is_seen=usage is not None)
+        return self.close(leg, now, usage, served)
 
     def open_warming(self, target: Target, booking: Booking, now: float) -> None:
         """A warming request is load, but it counts in no hit rate and teaches nothing of the traffic."""

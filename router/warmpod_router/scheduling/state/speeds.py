@@ -20,7 +20,7 @@ _SAMPLES = 32
 _QUANTILE = 0.4  # Below the median, since all that disturbs a sample makes it longer.
 _DOUBTED_WORK = 0.25
 _LEAST_NOISE = math.log(1.1)
-_FORGET_SECONDS = 120.0
+FORGET_SECONDS = 120.0
 _SHAPE_MEMORY = 0.99
 _SHAPE_DOUBT = 0.3
 _CONTEXT_RANGE = 30.0
@@ -94,7 +94,7 @@ class Pace:
         if not self._samples:
             return guess
         # Old samples lose their weight, so a pod that was slow while it warmed up is tried again.
-        trust = self._work / (self._work + _DOUBTED_WORK) * math.exp(min(0, self._observed_at - now) / _FORGET_SECONDS)
+        trust = self._work / (self._work + _DOUBTED_WORK) * math.exp(min(0, self._observed_at - now) / FORGET_SECONDS)
         difference = (self._own - self._pool.mean.value - guess) * trust
         # Equal pods must cost the same, or noise would decide between them.
         noise = max(_LEAST_NOISE, self._pool.scatter.value * (1 + 6 / math.sqrt(len(self._samples))))
@@ -108,11 +108,13 @@ class Pool:
         self.model, self.role = model, role
         self.prompt_tokens = Mean(1000)
         self.new_tokens = Mean(1000)
-        self.output_tokens = Mean(200)
+        self.output_tokens = Mean(1 if role == "prefill" else 200)
         self.prefill_seconds = Mean(0.1)
-        self.decode_seconds = Mean(3.0)
+        self.decode_seconds = Mean(0.0 if role == "prefill" else 3.0)
         self.prefill = PoolPace(55e-6, 1.7e-9)
         self.decode = PoolPace(12e-3, 46e-9)
+        self.transfer = PoolPace(5e-3, 10e-6)
+        self.transferred_at = -math.inf
         self.placed = 0
         self.targets = 0
         self.idle: OrderedDict[str, None] = OrderedDict()
@@ -125,6 +127,10 @@ class Pool:
     def context_work(self, tokens: float) -> float:
         """What `tokens` of context add to each decode step."""
         return self.decode.per_context_token * tokens
+
+    def transfer_work(self, tokens: float) -> float:
+        """The work of sending `tokens` of KV cache to a decode pod."""
+        return self.transfer.fixed + self.transfer.per_context_token * tokens
 
     def step_work(self, context_tokens: float) -> float:
         return self.decode.fixed + self.decode.per_context_token * context_tokens

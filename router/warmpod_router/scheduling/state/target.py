@@ -4,9 +4,11 @@ import math
 from collections import Counter, OrderedDict, deque
 from dataclasses import dataclass
 
+from warmpod_indexer.engines.handshake import TransferRules
 from warmpod_indexer.pods import EngineLoad
 from warmpod_router.scheduling.messages import SharedLoad
 from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, Speeds
+from warmpod_router.scheduling.state.transfers import Transfers
 from warmpod_router.scheduling.state.unconfirmed import UnconfirmedPrefixes
 
 _STALE_METRICS_SECONDS = 10.0
@@ -62,6 +64,9 @@ class Target:
         self.removed = False
         self.block_size: int | None = None
         self.speeds = Speeds(pool)
+        self.prefills_only = pool.role == "prefill"
+        self.transfer: TransferRules | None = None
+        self.transfers = Transfers(pool)
         self.last_chosen = 0
         """The number of the last request that was sent here."""
         self.unconfirmed = UnconfirmedPrefixes()
@@ -137,6 +142,10 @@ class Target:
         """The part of the cache that `tokens` take. 0 if its size is not known."""
         return tokens * (self.memory_scale or 1.0) / self.cache_tokens if self.cache_tokens else 0.0
 
+    def transfer_seconds(self, tokens: int, now: float) -> float:
+        """For `tokens` of KV cache from this target to a decode pod."""
+        return self.pool.transfer_work(tokens) * self.transfers.pace(self.speeds.prefill, now)
+
     def recent_work(self) -> float:
         """What it would take to compute again the prompts of about its last 24 requests, if pods get equal shares."""
         later_requests = self.pool.placed - self._placed
@@ -173,6 +182,11 @@ class Target:
         self.in_flight += 1
         self.context_tokens += booking.tokens
         self._peak = max(self._peak, self.in_flight + self.peers.in_flight)
+        if booking.adapter is not None:
+            self.adapters[booking.adapter] += 1
+            self._note_loaded(booking.adapter)
+        if not booking.queued:
+            return
         step = self.step_seconds
         booking.seconds = booking.work * self.speeds.prefill + step * booking.new_tokens / STEP_TOKENS
         self.free_at = booking.due = max(self.busy_until, now + step) + booking.seconds
@@ -180,9 +194,6 @@ class Target:
         self.queued_tokens += booking.new_tokens
         self._queued_seconds += booking.seconds
         self._queued_unstreamed += not booking.stream
-        if booking.adapter is not None:
-            self.adapters[booking.adapter] += 1
-            self._note_loaded(booking.adapter)
 
     def dequeue(self, booking: Booking, now: float, *, observed: bool = False) -> None:
         """`observed` says that the prefill has just ended, and so that the next one is under way."""

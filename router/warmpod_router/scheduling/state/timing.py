@@ -98,6 +98,11 @@ class SpeedMeter:
             speeds.prefill_pace.observe(booking.work * speeds.prefill * ratio, booking.work, booking.new_tokens, now)
         speeds.refresh(now)
 
+    def decode_seconds(self, start: Reading, steps: int, now: float) -> float:
+        """What `steps` decode steps since `start` should have taken."""
+        work, interrupted = self._decode_work(start, steps, now)
+        return interrupted + work * self._target.speeds.decode
+
     def _decode_work(self, start: Reading, steps: int, now: float) -> tuple[float, float]:
         """The work of `steps` decode steps since `start`, and the seconds that went to prefills meanwhile."""
         end = self.read(now)
