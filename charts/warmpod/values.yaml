@@ -48,7 +48,10 @@ router:
   drainSeconds: 120
   # Each router writes its traffic's shape to /capture/traffic.jsonl, for `warmpod simulate`. It takes up to 1Gi of disk.
   capture: false
-  # A router runs on one core. At the default limits, requests take it to 1Gi at most. An embedded index is extra.
+  # Front ends in each router, for more than one core. 0 takes the whole cores of the CPU request.
+  processes: 0
+  # At the default limits, requests take a router to 1Gi at most. An embedded index is extra, and so are 80Mi and the
+  # tokenizers for each front end.
   resources:
     requests: {cpu: 500m, memory: 1Gi}
   autoscaling:

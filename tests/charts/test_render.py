@@ -51,6 +51,22 @@ def test_the_defaults_and_each_example_pass_lint_and_warmpod_takes_them(examples
     assert settings_of(render(examples=examples))["router"].selector
 
 
+@pytest.mark.parametrize(
+    ("settings", "processes"),
+    [
+        ([], 1),
+        (["router.resources.requests.cpu=4"], 4),
+        (["router.resources.requests.cpu=2.5"], 2),
+        (["router.resources.requests.cpu=3500m"], 3),
+        (["router.resources.requests=null", "router.resources.limits.cpu=6"], 6),
+        (["router.resources=null"], 1),
+        (["router.resources.requests.cpu=8", "router.processes=1"], 1),
+    ],
+)
+def test_a_router_has_a_front_end_for_each_whole_core_that_it_requests(settings, processes, settings_of):
+    assert settings_of(render(*settings))["router"].processes == processes
+
+
 def test_by_default_two_indexers_each_dial_every_pod(settings_of):
     objects = render()
     assert [objects["Deployment", f"warmpod-{name}"]["spec"]["replicas"] for name in ("router", "indexer")] == [2, 2]

@@ -58,8 +58,8 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: "The router or indexer at {{ $labels.instance }} uses nearly a whole core."
-          description: Its event loop runs on one core. Add routers, or split the fleet between releases.
+          summary: "A process of the router or indexer at {{ $labels.instance }} uses nearly a whole core."
+          description: A process runs on one core. Add front ends or routers. If it is a scheduler or an indexer, split the fleet between releases.
 
       - alert: WarmpodIndexerUnavailable
         expr: >-

@@ -1,3 +1,11 @@
+{{/* A router's front ends. Without a CPU request, Kubernetes takes the limit for one. */}}
+{{- define "warmpod.processes" -}}
+{{- $resources := .Values.router.resources -}}
+{{- $cpu := ($resources.requests | default dict).cpu | default ($resources.limits | default dict).cpu | default 0 | toString -}}
+{{- $cores := divf (trimSuffix "m" $cpu) (ternary 1000 1 (hasSuffix "m" $cpu)) | floor | int -}}
+{{- .Values.router.processes | default (min 128 (max 1 $cores)) -}}
+{{- end -}}
+
 {{/* The options that the chart derives from its values. Takes the root context and `router` or `indexer`. */}}
 {{- define "warmpod.derivedConfig" -}}
 {{- $root := first . -}}
@@ -21,6 +29,7 @@ pod-replay-port: {{ . }}
 listen: "{{ $any }}:8080"
 admin: "{{ $any }}:8081"
 drain-timeout: {{ $values.router.drainSeconds }}
+processes: {{ include "warmpod.processes" $root }}
 {{- if $values.picker.enabled }}
 ext-proc: "{{ $any }}:9002"
 {{- end }}
