@@ -71,20 +71,22 @@ def _turn(response, usage):
     return Turn(pod, predicted, usage.prompt_tokens_details.cached_tokens, usage.prompt_tokens)
 
 
-@pytest.fixture(scope="module", params=["embedded", "remote"])
+@pytest.fixture(scope="module", params=[("embedded", 1), ("remote", 1), ("embedded", 3)], ids=str)
 def system(request):
+    indexing, processes = request.param
     with ExitStack() as stack:
         flags = ("--adapter", "a", "--adapter", "b", "--block-size", BLOCK, "--cache-tokens", CACHE_TOKENS)
         fleet = stack.enter_context(workers(4, *flags))
         listen, admin, remote = free_address(), free_address(), []
-        if request.param == "remote":
+        if indexing == "remote":
             http, grpc = free_address(), free_address()
             indexer = stack.enter_context(warmpod("indexer", "--http", http, "--grpc", grpc, *pod_flags(fleet)))
             indexer.wait_for(f"http://{http}/readyz")
             # A busy test machine must not pass for a slow indexer.
             remote = ["--indexer", grpc, "--indexer-timeout", 10]
+        more = ["--processes", processes] if processes > 1 else []
         router = stack.enter_context(
-            warmpod("router", "--listen", listen, "--admin", admin, *remote, *pod_flags(fleet))
+            warmpod("router", "--listen", listen, "--admin", admin, *remote, *more, *pod_flags(fleet))
         )
         router.wait_for(f"http://{admin}/readyz")
         system = System(fleet, listen, admin)

@@ -131,3 +131,28 @@ class ProcessGroup(Process):
 
 def warmpod(*arguments, **options):
     return Process(sys.executable, "-m", "warmpod", *arguments, **options)
+
+
+def children_of(pid):
+    """The ids of a process's living children, such as a router's front ends."""
+    listed = [child for task in Path(f"/proc/{pid}/task").glob("*/children") for child in task.read_text().split()]
+    return [child for child in map(int, listed) if is_alive(child)]
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def holder_of(pids, client_port):
+    """Which of these processes has accepted the TCP connection from this port, if any."""
+    rows = (line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:])
+    sockets = {f"socket:[{row[9]}]" for row in rows if row[2].endswith(f":{client_port:04X}")}
+    for pid in pids:
+        for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                if str(descriptor.readlink()) in sockets:
+                    return pid
+    return None
