@@ -12,3 +12,9 @@ bench-tenants: dev
 	$(BIN)/python -m benchmarks.tenants $(ARGS)
 
 BENCHES += bench-tenants
+
+.PHONY: bench-processes
+bench-processes: dev
+	$(BIN)/python -m benchmarks.processes $(ARGS)
+
+BENCHES += bench-processes
