@@ -244,6 +244,8 @@ class Router:
                 body = await bodies.off_loop_if_large(bodies.with_model, body, model)
         prompts, wanted = await self._scoring.read_prompts(body)
         asked = Submit(leg=0, model=prompts[0][0].model, subset=frozenset(wanted.pods) if wanted.pods else None)
+        if self.models.has_roles:  # Every engine splits a chat.
+            asked.route, asked.may_split = "/v1/chat/completions", True
         PromptReader(self.fleet, self._tokenizers, self.models).describe(asked, prompts)
         await self.service.prompts.score(asked, prompts, PodFilter())
         if not (explanation := self.scheduler.explain(asked, time.monotonic())).pods:

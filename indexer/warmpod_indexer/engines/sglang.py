@@ -12,6 +12,7 @@ from warmpod_indexer.engines.handshake import BodyChanges, Handshake, Split, Tra
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
 from warmpod_indexer.engines.sglang_rendering import RENDERING
 from warmpod_indexer.pods import MAX_RANKS, Catalog, PodSpec, Role
+from warmpod_indexer.tokens.request import InferenceRequest
 from warmpod_indexer.tokens.rules import RenderingRules
 from warmpod_proto.runtime.addresses import Address
 
@@ -76,7 +77,7 @@ class Bootstrap(Handshake):
     ranks: int
 
     def prefill_changes(self, split: Split) -> BodyChanges:
-        return self._changes(split, split.prefill_rank)
+        return {**self._changes(split, split.prefill_rank), "stream": False, "stream_options": msgspec.UNSET}
 
     def decode_changes(self, split: Split, prefill_answer: bytes) -> BodyChanges:
         return self._changes(split, split.decode_rank)
@@ -182,6 +183,13 @@ class Sglang(Engine):
             if served and base in served.names and adapter in served.adapters:
                 return str(adapter)
         return None
+
+    @classmethod
+    def can_split(cls, request: InferenceRequest) -> bool:
+        """Only the prefill pod has the prompt's log probabilities."""
+        asked = request.fields.get
+        of_completion = asked("echo") and asked("logprobs") is not None
+        return not (of_completion or (asked("return_logprob") and asked("logprob_start_len") not in (None, -1)))
 
     def transfer_rules(self, spec: PodSpec) -> TransferRules | None:
         if self.role is None:

@@ -14,6 +14,7 @@ from warmpod_router.ext_proc import replies
 from warmpod_router.ext_proc.endpoints import Endpoints, canonical
 from warmpod_router.ext_proc.sampling import MODE_OVERRIDE, StreamSample
 from warmpod_router.lifecycle.context import CLIENT_LEFT, LONGEST_DOCUMENT_BYTES, Leg, RequestContext
+from warmpod_router.lifecycle.roles import PREFILLER_HEADER
 from warmpod_router.lifecycle.verdict import unreachable
 from warmpod_router.protocol.cors import ALLOW_ORIGIN
 from warmpod_router.protocol.routes import BodyKind
@@ -31,6 +32,7 @@ class GatewayLeft(asyncio.CancelledError):
 class GatewayExchange:
     fallbacks = 0
     may_read_whole_body = True
+    sends_prefills = False
 
     def __init__(
         self,
@@ -114,6 +116,9 @@ class GatewayExchange:
             if context.is_replayed and self._has_body:
                 break
 
+    async def send_prefill(self, context: RequestContext, leg: Leg) -> None:
+        raise NotImplementedError("a gateway sends a request to one pod")
+
     async def relay(self, context: RequestContext, leg: Leg) -> None:
         """Leaves the last reply unsent, so that the load is released before the client sees the end."""
         if self._last.HasField("response_headers") and not self._unsent:
@@ -129,7 +134,9 @@ class GatewayExchange:
 
     def _name_destination(self, context: RequestContext, leg: Leg) -> None:
         """Replies to the request's headers, which had to wait for the choice, and gives its body back."""
-        headers, last = context.request_headers(), self._last
+        headers, last = context.request_headers(leg), self._last
+        if leg.prefill:
+            headers[PREFILLER_HEADER] = self._endpoints.of(leg.prefill.pod.id) or leg.prefill.pod.id
         if "content-length" in self.headers:
             headers["content-length"] = str(len(leg.body))
         removed = [

@@ -1,5 +1,6 @@
 """One request and its legs, and what the pipeline needs from a front end."""
 
+import asyncio
 import itertools
 import re
 import secrets
@@ -62,6 +63,16 @@ class Leg:
     is_blamed: bool = False
     """Whether the failure is counted against the pod."""
     usage: Usage | None = None
+    headers: Mapping[str, str] | None = None
+    """What its pod gets in place of the request's own."""
+    prefill: "Leg | None" = None
+    """Set for the decode leg of a split request."""
+    is_sent: bool = True
+    """False while it waits for its prefill leg."""
+    is_excused: bool = False
+    """Whether its failure is that of its prefill leg, or of the transfer."""
+    task: "asyncio.Task[bytes] | None" = None
+    """Sends a prefill leg that runs beside its decode leg."""
 
     @property
     def verdict(self) -> Verdict:
@@ -81,7 +92,15 @@ class Leg:
 
     def past(self) -> PastLeg:
         times, failure = (self.sent_at, self.first_output_at, self.ended_at), str(self.failure or "") or None
-        return PastLeg(self.assignment, *times, self.status, failure, self.is_blamed, self.usage)
+        return PastLeg(
+            self.assignment,
+            *times,
+            self.status,
+            failure,
+            self.is_blamed,
+            self.usage,
+            self.prefill.past() if self.prefill else None,
+        )
 
 
 @dataclass(eq=False, slots=True)
@@ -147,9 +166,11 @@ class RequestContext:
         self.body = b""
         self.memory.resize(self.request.kept_bytes + len(self.legs[-1].document))
 
-    def request_headers(self) -> dict[str, str]:
+    def request_headers(self, leg: Leg) -> dict[str, str]:
         """What the pod gets besides the client's own headers."""
-        headers, assignment = {REQUEST_ID_HEADER: self.id, **self.caller.headers_for_pod}, self.legs[-1].assignment
+        headers, assignment = {REQUEST_ID_HEADER: self.id, **self.caller.headers_for_pod}, leg.assignment
+        if leg.headers:
+            headers |= leg.headers
         if assignment.pins_rank:
             headers[RANK_HEADER] = str(assignment.rank)
         if self.span is not None:
@@ -161,6 +182,8 @@ class RequestContext:
         for leg in self.legs[-1:]:
             headers["x-warmpod-pod"] = leg.pod.id
             headers["x-warmpod-cached-tokens"] = str(leg.assignment.predicted_tokens)
+            if leg.prefill:
+                headers["x-warmpod-prefill-pod"] = leg.prefill.pod.id
         return headers
 
     def past(self, now: float) -> PastRequest:
@@ -179,6 +202,7 @@ class RequestContext:
             record.output_tokens, record.is_estimate = used.output
         for leg in self.legs[-1:]:
             record.pod, record.rank = leg.pod.id, leg.assignment.rank
+            record.prefill_pod = leg.prefill.pod.id if leg.prefill else None
             # The engine's count is the true one, and is the only one for a prompt that was not tokenized.
             counted = leg.usage.prompt_tokens if leg.usage else None
             record.prompt_tokens = counted or (leg.assignment.prompt_tokens if leg.request.prompt else 0)
@@ -196,6 +220,8 @@ class Exchange(Protocol):
     fallbacks: int
     may_read_whole_body: bool
     """Whether one `read` can bring all of a body. Room for it is then reserved first."""
+    sends_prefills: bool
+    """False where the decode pod's sidecar sends the prefill leg."""
 
     def accept(self) -> None:
         """Raises `ApiError` if the front end cannot carry the request."""
@@ -211,6 +237,9 @@ class Exchange(Protocol):
 
     async def send(self, context: RequestContext, leg: Leg) -> None:
         """Returns when the leg has failed, or its answer has begun."""
+
+    async def send_prefill(self, context: RequestContext, leg: Leg) -> None:
+        """Returns when the leg has failed, or has its whole answer."""
 
     async def relay(self, context: RequestContext, leg: Leg) -> None:
         """Passes the answer to the client."""

@@ -17,6 +17,7 @@ from warmpod_proto.runtime.errors import missing_model, model_not_found
 from warmpod_router.lifecycle.aliasing import AliasResolver, set_model
 from warmpod_router.lifecycle.authenticator import KEY_HEADERS
 from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
+from warmpod_router.lifecycle.roles import decide_may_split, remove_own_transfer
 from warmpod_router.lifecycle.watchdog import Watch
 from warmpod_router.live.link import AwaitFirstChecks, AwaitModel, FindResponse, SchedulerLink
 from warmpod_router.live.models import ModelDirectory
@@ -83,6 +84,8 @@ class Intake:
                 parsed = await self._parse_prompt(context)
                 context.conversation = conversation_of(headers, parsed.fields) if self.settings.capture else None
                 stored_id = parsed.fields["previous_response_id"] if parsed.continues_stored_response else None
+        if self.models.has_roles:
+            await remove_own_transfer(context, headers, parsed)
         if route.body is not BodyKind.NONE and context.caller.tenant and context.caller.tenant.models is not None:
             await self._check_model(context, parsed)
         if self.aliases.by_name:
@@ -97,6 +100,8 @@ class Intake:
                 request.subset, request.rank, request.is_pinned = frozenset([found.pod]), found.rank, True
         if not self.fleet.serving(request.model):
             await self.link.await_model(AwaitModel(context.number, request.model))
+        if parsed and self.models.has_roles:
+            decide_may_split(context, parsed, self.fleet)
         return parsed
 
     async def _parse_prompt(self, context: RequestContext) -> InferenceRequest:

@@ -1,5 +1,6 @@
 """The changes to a body that depend on the pod that it goes to."""
 
+from warmpod_indexer.engines.handshake import BodyChanges
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_router.lifecycle.context import Leg, RequestContext
@@ -7,11 +8,12 @@ from warmpod_router.live.responses import ResponseDirectory
 from warmpod_router.protocol import bodies
 
 
-async def write_body(context: RequestContext, leg: Leg, fleet: Fleet) -> None:
+async def write_body(context: RequestContext, leg: Leg, fleet: Fleet, handshake: BodyChanges | None = None) -> None:
     changes, fallbacks = _changes_for(leg.pod, context), leg.assignment.fallbacks
-    if context.is_stored and not context.keeps_own_id:
-        model, identity = context.request.model or "", context.caller.identity
-        changes["request_id"] = ResponseDirectory.new_id(leg.pod.id, leg.assignment.rank, model, identity)
+    if context.is_stored and (stored_as := response_id(context, leg)):
+        changes["request_id"] = stored_as
+    if handshake:
+        changes |= handshake
     # A gateway sends a fallback the same body, so only a pod that needs the same changes can be one.
     fallbacks[:] = [pod for pod in fallbacks if pod in fleet.pods and _changes_for(fleet.pods[pod], context) == changes]
     if changes and context.body:
@@ -19,6 +21,14 @@ async def write_body(context: RequestContext, leg: Leg, fleet: Fleet) -> None:
         leg.body = await bodies.off_loop_if_large(bodies.with_fields, context.body, changes)
     else:
         leg.body = context.body
+
+
+def response_id(context: RequestContext, leg: Leg) -> str | None:
+    """A new id that names the leg's pod, if that may store the response."""
+    if not context.is_stored or context.keeps_own_id:
+        return None
+    model, identity = context.request.model or "", context.caller.identity
+    return ResponseDirectory.new_id(leg.pod.id, leg.assignment.rank, model, identity)
 
 
 def _changes_for(pod: Pod, context: RequestContext) -> dict[str, object]:

@@ -22,7 +22,7 @@ from warmpod_router.live.background import wait_for_response
 from warmpod_router.live.records import RequestRecord
 from warmpod_router.protocol.routes import BodyKind
 from warmpod_router.protocol.usage import read_response, read_usage
-from warmpod_router.scheduling.messages import Finished, FirstToken, Usage
+from warmpod_router.scheduling.messages import Cancelled, Finished, FirstToken, TransferFailed, Usage
 
 log = logging.getLogger(__name__)
 faults = ThrottledLog(__name__)
@@ -77,12 +77,25 @@ class Outcomes:
             self.scheduler.send(link.ResponseStored(stored, leg.pod.id, leg.assignment.rank, context.caller.identity))
         if not context.route.runs_model:
             return
-        doubted = [earlier for earlier in context.legs[:-1] if earlier.verdict in _DOUBTFUL]
+        doubted = [earlier for earlier in _with_prefills(context.legs[:-1]) if earlier.verdict in _DOUBTFUL]
         pods = [earlier.pod.id for earlier in doubted]
         self.scheduler.send(link.Answering(context.number, context.body_hash, leg.pod.id, pods))
         for earlier in doubted:
             if earlier.failure and earlier.verdict is Verdict.REFUSAL:
                 self._count_failure(context, earlier, earlier.failure)
+
+    def end_prefill(self, context: RequestContext, leg: Leg) -> None:
+        """For the prefill leg of a split request, with or without its answer."""
+        failure, leg.ended_at = leg.failure, time.monotonic()
+        usage = read_usage(leg.document) if leg.status and failure is None else None
+        if usage:
+            leg.first_output_at = leg.ended_at
+            self._check_hit(context, leg, usage)
+        if leg.status or failure:  # Otherwise it ends with its decode leg.
+            self.scheduler.send(Finished(leg.request.leg, leg.usage or usage, failure is None))
+        self.scheduler.send(link.LegEnded(leg.pod.id, usage is not None))
+        if failure is not None and failure.verdict is not Verdict.REFUSAL and failure.reason != "overload":
+            self._count_failure(context, leg, failure)
 
     def learn(self, context: RequestContext) -> None:
         now = time.monotonic()
@@ -91,9 +104,10 @@ class Outcomes:
             if leg.failure is not None and context.status == 200:
                 context.status = leg.failure.error.status
             gave_up = leg.failure is None and not leg.has_begun and context.status == CLIENT_LEFT
-            expected = leg.assignment.expected_seconds
+            awaited = leg.prefill if leg.prefill and not leg.is_sent else leg
+            expected = awaited.assignment.expected_seconds
             if gave_up and (silence := judge_silence(now - leg.sent_at, expected, leg.request.stream)):
-                self.tasks.start(self._learn_of_silence(context, leg, silence))
+                self.tasks.start(self._learn_of_silence(context, awaited, silence))
                 return
         self._end_request(context, now)
 
@@ -126,12 +140,23 @@ class Outcomes:
         self._end_leg(context, leg, is_complete=runs_model and leg.failure is None and context.status == 200)
         leg.ended_at = now
         if runs_model and not (leg.has_begun and leg.failure is None):
-            legs = [leg] if leg.has_begun else context.legs
+            legs = [leg] if leg.has_begun else _with_prefills(context.legs)
             if unserved := {each.pod.id: each.verdict is Verdict.FAULT for each in legs if each.verdict in _DOUBTFUL}:
                 self.scheduler.send(link.Unserved(context.body_hash, unserved))
 
     def _end_leg(self, context: RequestContext, leg: Leg, is_complete: bool = False) -> None:
         failure, leg.ended_at = leg.failure, time.monotonic()
+        if (prefill := leg.prefill) is not None:
+            if prefill.ended_at is None:
+                if prefill.task:
+                    prefill.task.cancel()
+                self.end_prefill(context, prefill)
+            if failure and leg.is_excused:
+                if failure.reason == "transfer":
+                    self.scheduler.send(TransferFailed(leg.request.leg))
+                    self._count_failure(context, prefill, failure)
+                self.scheduler.send(Cancelled(leg.request.leg))
+                return
         is_unfinished = context.is_background and leg.has_begun and not (leg.events and leg.events.concluded())
         if is_unfinished and (response_id := _response_id(leg)):
             leg.document = b""
@@ -151,18 +176,30 @@ class Outcomes:
         self.admission.release(context)
 
     def _finish(self, context: RequestContext, leg: Leg, usage: Usage | None) -> None:
-        # A batch reports a sum over prompts, of which only one was scored.
-        if usage is not None and leg.failure is None and leg.request.prompt is not None and not context.is_batch:
-            leg.usage = meant_usage(leg, usage, context.has_choices)
-            if (cached := leg.usage.cached_tokens) is not None or usage.cached_tokens is not None:
-                given = leg.assignment
-                expected = given.predicted_tokens, given.indexed_tokens
-                self.scheduler.send(link.HitReported(given.pod, given.rank, leg.request.route, *expected, cached))
+        if usage is not None and leg.prefill:
+            leg.usage = self._with_prefill_hit(context, leg.prefill, usage)
+        elif usage is not None and leg.failure is None:
+            self._check_hit(context, leg, usage)
         served = leg.failure is None or leg.has_begun
         if served and context.route.runs_model:
             context.used_tokens = used_tokens(context, leg, leg.usage or usage)
         output = context.used_tokens.output.tokens if context.used_tokens else None
         self.scheduler.send(Finished(leg.request.leg, leg.usage, served, output))
+
+    def _check_hit(self, context: RequestContext, leg: Leg, usage: Usage) -> None:
+        # A batch reports a sum over prompts, of which only one was scored.
+        if leg.request.prompt is not None and not context.is_batch:
+            leg.usage = meant_usage(leg, usage, context.has_choices)
+            if (cached := leg.usage.cached_tokens) is not None or usage.cached_tokens is not None:
+                given = leg.assignment
+                expected = given.predicted_tokens, given.indexed_tokens
+                self.scheduler.send(link.HitReported(given.pod, given.rank, leg.request.route, *expected, cached))
+
+    def _with_prefill_hit(self, context: RequestContext, prefill: Leg, usage: Usage) -> Usage:
+        """A decode pod reports the prefill pod's hit, or else the whole prompt, which no hit can be."""
+        if prefill.status is None and (usage.cached_tokens or 0) < (usage.prompt_tokens or 0):
+            self._check_hit(context, prefill, usage)  # The prefill pod's own answer was not seen.
+        return usage._replace(cached_tokens=prefill.usage.cached_tokens if prefill.usage else None)
 
     def _count_failure(self, context: RequestContext, leg: Leg, failure: Failure) -> None:
         pod, leg.is_blamed = leg.pod.id, failure.verdict is not Verdict.ABORTED
@@ -178,6 +215,10 @@ def _log_and_trace(context: RequestContext, record: RequestRecord, level: int) -
     if context.span is not None:
         context.span.set(**facts)
         context.span.end(str(context.status) if context.status >= 500 else None)
+
+
+def _with_prefills(legs: list[Leg]) -> list[Leg]:
+    return [each for leg in legs for each in (leg.prefill, leg) if each]
 
 
 def _response_id(leg: Leg) -> str | None:

@@ -18,6 +18,7 @@ from warmpod_router.lifecycle.intake import Intake
 from warmpod_router.lifecycle.leg_body import write_body
 from warmpod_router.lifecycle.outcomes import Outcomes
 from warmpod_router.lifecycle.prompts import PromptReader, next_stage
+from warmpod_router.lifecycle.split import SplitSender, retry_after_split
 from warmpod_router.lifecycle.verdict import Verdict, stalled_client
 from warmpod_router.lifecycle.watchdog import Stalled, Watchdog
 from warmpod_router.live.link import AskPodRecord, Schedule, SchedulerLink
@@ -122,14 +123,21 @@ class Pipeline:
             context.scored_at = context.scored_at or started
             context.held_seconds += time.monotonic() - started
         pod = self.scheduler.pod(scheduled.assignment.pod)
-        self.outcomes.begin_leg(context, Leg(request, scheduled.assignment, pod, scheduled.reports_hits))
+        leg = Leg(request, scheduled.assignment, pod, scheduled.reports_hits)
+        if prefill := scheduled.assignment.prefill:
+            asked = replace(request, leg=prefill.leg, stream=False)
+            leg.prefill = Leg(asked, prefill, self.scheduler.pod(prefill.pod), scheduled.reports_hits)
+        self.outcomes.begin_leg(context, leg)
 
     async def _send(self, context: RequestContext, exchange: Exchange) -> Leg:
         """Returns the leg whose answer the client gets. Until then the client has seen nothing, so legs may fail."""
         await next_stage()
         while True:
-            await write_body(context, leg := context.legs[-1], self.intake.fleet)
-            await exchange.send(context, leg)
+            if (leg := context.legs[-1]).prefill:
+                await SplitSender(self.outcomes, self.watchdog).send(context, leg, leg.prefill, exchange)
+            else:
+                await write_body(context, leg, self.intake.fleet)
+                await exchange.send(context, leg)
             leg.body = b""
             leg.judge()
             if leg.failure is None or not await self._is_worth_a_retry(context, leg):
@@ -152,7 +160,11 @@ class Pipeline:
 
 
 def _retry_of(leg: Leg) -> Submit:
+    if leg.prefill and (retry := retry_after_split(leg, leg.prefill)):
+        return retry
     request = leg.request
+    if request.retry:  # The last try depends on one pod only.
+        request = replace(request, may_split=False)
     if leg.failure and leg.failure.reason == "broken" and not request.retry:
         # A kept-alive connection can break on a good pod, so a lone pod is tried again.
         return replace(request, avoided=request.avoided | {leg.pod.id}, retry=True)

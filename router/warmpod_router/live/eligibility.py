@@ -34,7 +34,9 @@ class Eligibility:
         pods = _without(pods, request.excluded)
         # The rest are preferences: a doubtful pod is better than none.
         if self._outliers.failing:
-            pods = _without(pods, self._outliers.ejected()) or pods
+            # Without a prefill pod, though, most requests can be served whole.
+            is_optional = request.is_prefill and not any(pod.engine.role for pod in pods.values())
+            pods = _without(pods, self._outliers.ejected()) or ({} if is_optional else pods)
         pods = _without(pods, request.avoided) or pods
         if request.retry:  # A request has few tries, so none is spent on a pod whose latest request failed.
             pods = _without(pods, self._outliers.failing) or pods

@@ -10,7 +10,7 @@ from msgspec import Struct
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.tokens.tokenizers import GroupPrompts
 from warmpod_router.live.records import PastRequest
-from warmpod_router.scheduling.messages import Assignment, Cancelled, Finished, FirstToken, Submit
+from warmpod_router.scheduling.messages import Assignment, Cancelled, Finished, FirstToken, Submit, TransferFailed
 from warmpod_router.tenants.usage import UsedTokens
 
 
@@ -56,7 +56,7 @@ class Scheduled(LinkMessage):
     assignment: Assignment
     scored_at: float
     reports_hits: bool
-    """Whether the pod has been seen to report `cached_tokens` on this route."""
+    """Whether the pod that computes the prompt has been seen to report `cached_tokens` on this route."""
 
 
 class AskPodRecord(LinkMessage):
@@ -151,6 +151,7 @@ Report = (
     FirstToken
     | Finished
     | Cancelled
+    | TransferFailed
     | Answering
     | ResponseStored
     | HitReported

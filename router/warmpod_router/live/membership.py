@@ -49,7 +49,14 @@ class Membership:
         ranks = max(pod.spec.ranks, max(pod.load or listed, default=0) + 1)
         slots = pod.engine.slots if pod.healthy else None  # A pod that comes back may have lost their contents.
         sizes = {rank: 1 if slots else listed.get(rank) for rank in range(ranks)}
-        change = PodChanged(pod.id, pod.models.names[0] if pod.models else "", sizes, slots, pod.spec.role)
+        change = PodChanged(
+            pod.id,
+            pod.models.names[0] if pod.models else "",
+            sizes,
+            slots,
+            pod.spec.role,
+            pod.engine.transfer_rules(pod.spec),
+        )
         if always or change != self._announced.get(pod.id):
             self._announced[pod.id] = change
             self._driver.send(change)

@@ -13,7 +13,7 @@ from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.scheduling.scheduler import FleetScheduler
 
 UNSCORED_REASONS = ("no_tokens", "indexer_unavailable")
-FAILURE_REASONS = ("connect", "broken", "timeout", "frozen", "status", "shutdown")
+FAILURE_REASONS = ("connect", "broken", "timeout", "frozen", "status", "shutdown", "transfer")
 
 
 @dataclass(slots=True)

@@ -11,7 +11,7 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
 from warmpod_proto.runtime.errors import ApiError, model_not_found
 from warmpod_router.live.eligibility import applies_adapter, isolates
-from warmpod_router.protocol.errors import adapter_unavailable, isolation_unavailable, no_pod
+from warmpod_router.protocol.errors import adapter_unavailable, isolation_unavailable, no_pod, no_pod_of_role
 from warmpod_router.scheduling.messages import Submit
 
 _REMEMBERED_SECONDS = 3600.0
@@ -25,6 +25,8 @@ class ModelDirectory:
         """When a pod with each name last left, and whether the name is a base model's."""
         self._base_models: set[str] | None = None
         self._has_slots: dict[str | None, bool] = {}
+        self._with_roles: set[str] = set()
+        self.has_roles = False
         self._departed_pods: OrderedDict[str, Pod] = OrderedDict()
         fleet.subscribe(self._on_change)
 
@@ -74,7 +76,12 @@ class ModelDirectory:
             return adapter_unavailable(model, route, engines)
         if pods and not any(isolates(pod, request) for pod in pods):
             return isolation_unavailable(model, route, engines)
-        return no_pod(model, is_drained=bool(self._fleet.serving(model)) and not self.open_pods(model))
+        healthy = self._fleet.serving(model)
+        if healthy and all(pod.spec.role == "prefill" for pod in healthy):
+            return no_pod_of_role(model, "decode")
+        if (answering := self.open_pods(model)) and all(pod.engine.role for pod in answering):
+            return no_pod_of_role(model, "prefill")
+        return no_pod(model, is_drained=bool(healthy) and not answering)
 
     def collect(self) -> Iterator[Metric]:
         pods = GaugeMetricFamily("warmpod_router_model_pods", "Healthy pods that serve a model.", labels=["model"])
@@ -86,6 +93,10 @@ class ModelDirectory:
         return name in self._departed and time.monotonic() - self._departed[name][0] < _REMEMBERED_SECONDS
 
     def _on_change(self, pod: Pod, change: Change) -> None:
+        if change in (Change.ADDED, Change.ROLE, Change.REMOVED):
+            has_role = pod.spec.role != "both" and change is not Change.REMOVED
+            (self._with_roles.add if has_role else self._with_roles.discard)(pod.id)
+            self.has_roles = bool(self._with_roles)
         if change is not Change.LOAD:
             self._has_slots.clear()
         if change is Change.REMOVED:

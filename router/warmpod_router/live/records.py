@@ -16,6 +16,8 @@ class RequestRecord(msgspec.Struct, kw_only=True, gc=False):
     model: str | None
     pod: str | None = None
     rank: int = 0
+    prefill_pod: str | None = None
+    """Set if the request was split. The hit is then this pod's."""
     status: int
     error: str | None = None
     """The error code, if the router answered in place of a pod."""
@@ -47,6 +49,7 @@ class PastLeg(msgspec.Struct, array_like=True, gc=False):
     failure: str | None
     is_blamed: bool
     usage: Usage | None
+    prefill: "PastLeg | None" = None
 
 
 class PastRequest(msgspec.Struct, array_like=True, gc=False):

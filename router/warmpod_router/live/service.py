@@ -102,9 +102,11 @@ class SchedulerService:
             if (seconds := decision.retry_after) is None:
                 raise self.models.ineligible(leg)
             raise lost_place(seconds) if decision.displaced else queue_full(self.max_held, seconds)
-        if decision.state is not PodState.EXACT and (seen := request.prompt_for(decision.pod)) and not seen.estimated:
-            self.scorer.note_routed(decision.pod, decision.rank, seen)
-        return link.Scheduled(decision, request.scored_at, self._predictions.reports_hits(decision.pod, leg.route))
+        for each in (decision, decision.prefill) if decision.prefill else (decision,):
+            if each.state is not PodState.EXACT and (seen := request.prompt_for(each.pod)) and not seen.estimated:
+                self.scorer.note_routed(each.pod, each.rank, seen)
+        reports_hits = self._predictions.reports_hits((decision.prefill or decision).pod, leg.route)
+        return link.Scheduled(decision, request.scored_at, reports_hits)
 
     async def pod_record(self, question: link.AskPodRecord) -> link.PodRecord:
         return link.PodRecord(question.pod in self.outliers.failing, self.outliers.answered_at(question.pod))

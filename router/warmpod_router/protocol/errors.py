@@ -12,6 +12,11 @@ def no_pod(model: str | None, *, is_drained: bool = False) -> ApiError:
     return try_later(503, "no_pod", f"{problem}, but for those that are draining." if is_drained else f"{problem}.")
 
 
+def no_pod_of_role(model: str | None, role: str) -> ApiError:
+    pods = f"pods of {model[:200]!r}" if model else "pods"
+    return try_later(503, "no_pod", f"The {pods} cannot serve this request without a {role} pod, and none can take it.")
+
+
 def isolation_unavailable(model: str | None, route: str, engines: Iterable[str]) -> ApiError:
     pods = f"pod of {model[:200]!r}" if model else "pod"
     cause = f"This request must be isolated by cache_salt, and no {pods} is known to honour that on {route}."

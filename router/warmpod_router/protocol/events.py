@@ -137,6 +137,13 @@ def document_error_status(document: bytes) -> int | None:
     return error_status(_decode(document)) if b'"error"' in document[:32] and len(document) < _LONGEST_EVENT else None
 
 
+def document_error_message(document: bytes) -> str | None:
+    match _decode(document):
+        case {"error": {"message": str(message)}} | {"message": str(message)}:
+            return message[:2000]
+    return None
+
+
 def _ends_without_output(event: Any) -> bool:
     """Even an empty answer has a finish reason before `[DONE]`. An engine that is shutting down gives "abort"."""
     match event:

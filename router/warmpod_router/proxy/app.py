@@ -57,7 +57,7 @@ class Proxy:
         if request.method not in ("GET", "HEAD"):
             return None
         if path == HEALTH:
-            has_pods = any(not pod.spec.drain for pod in self.fleet.serving(None))
+            has_pods = bool(self.pipeline.intake.models.open_pods(None))
             return web.Response(status=200 if has_pods and not self.pipeline.draining else 503)
         if path != MODELS and not path.startswith(f"{MODELS}/"):
             return None

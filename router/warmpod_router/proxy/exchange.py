@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 
 import aiohttp
 from aiohttp import web
@@ -30,6 +30,7 @@ _FLUSH_POLL_SECONDS = 0.02
 class ProxyExchange:
     fallbacks = 0
     may_read_whole_body = False
+    sends_prefills = True
     answer: web.StreamResponse
 
     def __init__(
@@ -74,19 +75,35 @@ class ProxyExchange:
     async def send(self, context: RequestContext, leg: Leg) -> None:
         self.release()
         settings, watchdog = self._pipeline.settings, self._pipeline.watchdog
-        # The pod gets the listed spelling of the route, never the client's.
-        query = self._request.rel_url.raw_query_string
-        url = leg.pod.spec.url + context.route.path + (f"?{query}" if query else "")
-        sent = headers.for_pod(self._request.headers, context.caller.hidden_headers, context.request_headers())
         lag = watchdog.lag_seconds()
         try:
             with watchdog.watch(settings.first_byte_timeout if leg.request.stream else math.inf, leg.pod) as watch:
                 watch.can_move = lambda: self._pipeline.can_retry(context)
-                self._response = await self._upstream.send(context.route.method, url, sent, leg.body)
+                self._response = await self._request_of(context, leg)
                 await self._read_opening(self._response, context, leg, watch)
         except _POD_FAULTS as error:
             lagged = watchdog.lag_seconds() - lag > settings.connect_timeout / 2
             leg.status, leg.failure = None, judge_error(error, router_lagged=lagged)
+
+    async def send_prefill(self, context: RequestContext, leg: Leg) -> None:
+        settings, watchdog = self._pipeline.settings, self._pipeline.watchdog
+        lag = watchdog.lag_seconds()
+        try:
+            with watchdog.watch(settings.first_byte_timeout, leg.pod) as watch:
+                watch.can_move = lambda: self._pipeline.can_retry(context)
+                async with await self._request_of(context, leg) as response:
+                    while len(leg.document) < LONGEST_DOCUMENT_BYTES and (data := await response.content.readany()):
+                        leg.document += data
+                    leg.status = response.status
+        except _POD_FAULTS as error:
+            leg.failure = judge_error(error, router_lagged=watchdog.lag_seconds() - lag > settings.connect_timeout / 2)
+
+    def _request_of(self, context: RequestContext, leg: Leg) -> Awaitable[aiohttp.ClientResponse]:
+        # The pod gets the listed spelling of the route, never the client's.
+        query = self._request.rel_url.raw_query_string
+        url = leg.pod.spec.url + context.route.path + (f"?{query}" if query else "")
+        sent = headers.for_pod(self._request.headers, context.caller.hidden_headers, context.request_headers(leg))
+        return self._upstream.send(context.route.method, url, sent, leg.body)
 
     async def _read_opening(
         self, response: aiohttp.ClientResponse, context: RequestContext, leg: Leg, watch: Watch

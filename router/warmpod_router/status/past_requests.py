@@ -106,6 +106,7 @@ class PastRequests:
                 for pod, rank, cached, running, terms in assignment.candidates
             ],
             divergence=Divergence.of(assignment.longest_prefix),
+            prefill=self._leg_report(leg.prefill, arrived_at) if leg.prefill else None,
         )
 
 
@@ -122,4 +123,9 @@ def _time_spent(past: PastRequest) -> TimeSpent:
         spent.prefill, spent.decoding = last.first_output_at - sent_at, ended_at - last.first_output_at
     else:
         spent.on_pod = ended_at - sent_at
+    if last and last.prefill and (prefilled_at := last.prefill.first_output_at):
+        if last.first_output_at is None:
+            spent.prefill, spent.on_pod = prefilled_at - sent_at, ended_at - prefilled_at
+        elif prefilled_at < last.first_output_at:
+            spent.prefill, spent.transfer = prefilled_at - sent_at, last.first_output_at - prefilled_at
     return spent

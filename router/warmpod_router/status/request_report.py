@@ -18,6 +18,8 @@ class TimeSpent(msgspec.Struct):
     failed_legs: float = 0.0
     prefill: float = 0.0
     """From sending to the first token, so with the engine's own queue."""
+    transfer: float = 0.0
+    """For a split request: from the prefill pod's answer to the first token."""
     decoding: float = 0.0
     on_pod: float = 0.0
     """In place of prefill and decoding, where no first token was seen."""
@@ -50,6 +52,8 @@ class LegReport(msgspec.Struct, kw_only=True):
     candidates: list[CandidateReport]
     """The cheapest few. The first was chosen."""
     divergence: Divergence | None
+    prefill: "LegReport | None" = None
+    """The prefill leg, if the request was split."""
 
 
 class RequestReport(RequestRecord, kw_only=True, gc=True):

@@ -55,10 +55,11 @@ class DecodeEntry(LedgerEntry):
             self._arrived(now)
 
     def close(self, now: float, usage: Usage | None, served: bool) -> None:
-        if served and usage and not self._streaming:
+        # A leg is also served if its client has left, which may have been before the transfer.
+        served = served and (self._streaming or usage is not None or now > self._booking.due)
+        if served and not self._streaming:
             self._arrived(now)
-        # The reported hit is the prefill pod's.
-        super().close(now, usage and usage._replace(cached_tokens=None), served and (self._streaming or bool(usage)))
+        super().close(now, usage and usage._replace(cached_tokens=None), served)  # The hit is the prefill pod's.
 
     def count_tokens(self, account: TokenAccount, seen_prefixes: SeenPrefixes, usage: Usage | None) -> None:
         """The prefill leg has counted them."""

@@ -1,0 +1,101 @@
+"""Goodput on a fleet with roles: `fastest` against three rules for when to split. Every figure is simulated.
+
+A request is good if its first token comes within 2 s, and no gap between its tokens is over 0.1 s. Each fleet runs at
+50% and at 90% of the load that it sustains without roles, with a quarter and with half of its pods for prefill.
+"""
+
+import argparse
+import dataclasses
+import functools
+import statistics
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.measure import print_table
+from benchmarks.routing import kept
+from benchmarks.routing_cases import AGENT_TRACE, LOADS, Case, load
+from warmpod.simulate.simulation import Simulation
+from warmpod.simulate.workloads import WORKLOADS
+
+# The speeds are those of `routing_cases`, by the pod. At speed 1, the agents' trace is half of what 16 pods sustain.
+FLEETS = (
+    Case("conversation", 4000, 8, 1_000_000, 2.17),
+    Case(AGENT_TRACE, 5000, 16, 1_000_000, 2.0),
+    Case("chat", 6000, 12, 1_000_000, 6.09),
+    Case("unshared", 3000, 8, 200_000, 1.9),
+)
+PREFILL_SHARES = (0.25, 0.5)
+# Each peer chooses its pods by its own rule. Always splitting chooses them as `fastest` does, and holds as it does.
+RULES = {"always": ("fastest", "always"), "llm-d": ("weighted", "auto"), "Dynamo": ("additive", "auto")}
+LEAST_RATIO, MEAN_RATIO = 0.98, 1.15
+
+
+def cases(fleets=FLEETS):
+    loaded = [fleet.at(share) for fleet in fleets for share in LOADS]
+    return [
+        case._replace(options=(("prefill_pods", round(share * case.pods)),))
+        for case in loaded
+        for share in PREFILL_SHARES
+    ]
+
+
+def compare(arguments, case):
+    traffic, settings = load(case, arguments.traces, arguments.tuning)
+
+    def run(policy, **changes):
+        return Simulation(traffic, dataclasses.replace(settings, **changes), policy).run()
+
+    results = {
+        name: kept(arguments, case, name, functools.partial(run, policy, split=split))
+        for name, (policy, split) in RULES.items()
+    }
+    no_roles = functools.partial(run, "fastest", prefill_pods=0)
+    results["no roles"] = kept(arguments, case._replace(options=()), "no roles", no_roles)
+    results["fastest"] = run("fastest")
+    print(*row(case, results), sep="  ", file=sys.stderr)
+    return results
+
+
+def ratio(results):
+    return results["fastest"].goodput / max(results[name].goodput for name in RULES)
+
+
+def row(case, results):
+    prefill, ours = dict(case.options)["prefill_pods"], results["fastest"]
+    best = max((results[name] for name in RULES), key=lambda result: result.goodput)
+    return [
+        f"{case.traffic} {case.label}",
+        f"{prefill} + {case.pods - prefill}",
+        *(f"{result.goodput:.2f} ({result.good_share:.0%})" for result in results.values()),
+        f"{ours.split_share:.0%}",
+        f"{best.ttft_p90:.1f} / {ours.ttft_p90:.1f}",
+        f"{best.itl_p99:.3f} / {ours.itl_p99:.3f}",
+        f"{ratio(results):.3f}",
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--traces", type=Path, help="a folder with the traces; without it their cases are left out")
+    parser.add_argument("--keep", type=Path, metavar="DIR", help="keep the baselines' results, and use those found")
+    parser.add_argument("--tuning", action="store_true", help="use the traffic that is meant for tuning")
+    parser.add_argument("--jobs", type=int, help="processes; by default one per core")
+    arguments = parser.parse_args()
+    wanted = cases([fleet for fleet in FLEETS if arguments.traces or fleet.traffic in WORKLOADS])
+    with ProcessPoolExecutor(arguments.jobs) as pool:
+        outcomes = dict(zip(wanted, pool.map(functools.partial(compare, arguments), wanted), strict=True))
+    columns = ["Traffic", "Prefill + decode", *RULES, "No roles", "fastest", "Split"]
+    columns += ["TTFT p90 (s), best rule / fastest", "Gap p99 (s), the same", "Over the best rule"]
+    rows = [row(*outcome) for outcome in outcomes.items()]
+    print_table("Simulated: good requests a second, and their share of all", columns, rows)
+    ratios = list(map(ratio, outcomes.values()))
+    for name, figure, target in (
+        ("Lowest ratio", min(ratios), LEAST_RATIO),
+        ("Geometric mean", statistics.geometric_mean(ratios), MEAN_RATIO),
+    ):
+        print(f"{name}: {figure:.3f}. The target is {target} or more: {'met' if figure >= target else 'missed'}.")
+
+
+if __name__ == "__main__":
+    main()
