@@ -38,6 +38,8 @@ TEST_NEEDS += $(if $(MICROMAMBA),kube-tools,.tools/bin/promtool)
 test-worker-image: dev
 	pytest tests/charts/worker_image.py
 
+BENCHES += bench-sizing
+
 .PHONY: bench-sizing
 bench-sizing: dev kube-tools
 	$(BIN)/python -m benchmarks.sizing $(ARGS)
