@@ -89,6 +89,11 @@ router:
 aliases: {}
 #  chat: {qwen-v1: 90, qwen-v2: 10}
 
+# Adapters that routers load on a pod when they are asked for, each with its path in the pods. These too need no restart.
+adapterSources: {}
+#  sql: /adapters/sql
+#  legal: /adapters/legal,model=qwen-v2
+
 # The teams that share the fleet, by name. Behind a gateway, set `tenant-header` in router.config and leave out `keys`.
 tenants: {}
 #  chat:

@@ -33,6 +33,7 @@ from warmpod_router.lifecycle.authenticator import Authenticator
 from warmpod_router.lifecycle.budget import MemoryBudget, SharedCount
 from warmpod_router.lifecycle.pipeline import Pipeline
 from warmpod_router.lifecycle.prompts import BLOCK_SIZE, PromptReader
+from warmpod_router.live.adapters import AdapterLoader
 from warmpod_router.live.arrivals import PodArrivals
 from warmpod_router.live.capture import Capture
 from warmpod_router.live.draining import DrainReporter
@@ -154,7 +155,7 @@ class Router:
         self.budget = MemoryBudget(settings.max_buffered_bytes, self._kept_bytes, reserved)
         buffered = Gauge("warmpod_router_buffered_bytes", "Memory that requests hold.", registry=registry)
         buffered.set_function(lambda: self.budget.used)
-        self.models = ModelDirectory(fleet)
+        self.models = ModelDirectory(fleet, self.reloader)
         registry.register(self.models)
         self._aliases = AliasResolver(self.models, self.reloader, registry)
         tenants = TenantAdmission(lambda: self._authenticator.tenants, driver, registry)
@@ -178,6 +179,7 @@ class Router:
             fleet=fleet,
             models=self.models,
             arrivals=PodArrivals(fleet, self.models),
+            adapters=AdapterLoader(fleet, self.models, scheduler, self._tasks, registry),
             scorer=scorer,
             prompts=PromptScorer(scorer, membership),
             driver=driver,

@@ -10,6 +10,7 @@ from typing import Annotated, Self
 from warmpod_indexer.settings import IndexingSettings, RemoteSettings
 from warmpod_proto.runtime.addresses import Address
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_router.protocol.adapter_sources import AdapterSource
 from warmpod_router.protocol.aliases import Alias
 from warmpod_router.protocol.cors import Origin
 from warmpod_router.scheduling.policies import PolicyName
@@ -50,6 +51,11 @@ class RouterSettings(RemoteSettings, IndexingSettings):
     alias: Annotated[
         tuple[Alias, ...], "Serve a name from several models by weight, as in chat=qwen-v1:90,qwen-v2:10.", "reloads"
     ] = ()
+    adapter_source: Annotated[
+        tuple[AdapterSource, ...],
+        "An adapter to load on a pod when it is asked for. With several base models, add ,model=BASE.",
+        "reloads",
+    ] = ()
     ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None
     ext_proc_fallbacks: Annotated[int, "How many next-best pods to name to the gateway, after the chosen one."] = 0
     ext_proc_token_file: Annotated[Path | None, "File of bearer tokens. The gateway must then show one."] = None
@@ -89,6 +95,9 @@ class RouterSettings(RemoteSettings, IndexingSettings):
         for name, count in Counter(alias.name for alias in set(self.alias)).items():
             if count > 1:
                 raise UsageError(f"--alias {name} is given twice. List all its models once, parted by commas")
+        for name, count in Counter(source.name for source in set(self.adapter_source)).items():
+            if count > 1:
+                raise UsageError(f"--adapter-source {name} is given twice, with different paths or models")
         if (self.ext_proc_token_file or self.ext_proc_client_ca_file) and not self.ext_proc:
             raise UsageError("--ext-proc-token-file and --ext-proc-client-ca-file need --ext-proc")
         if self.ext_proc_client_ca_file and not self.tls_cert_file:

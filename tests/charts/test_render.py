@@ -174,6 +174,13 @@ def test_aliases_and_tenants_change_without_new_pods(settings_of):
     assert "needs a weight above 0" in refusal("aliases.chat.v1=0")
 
 
+def test_adapter_sources_change_without_new_pods(settings_of):
+    listed = render("adapterSources.sql=/adapters/sql\\,model=qwen")
+    assert listed["Deployment", "warmpod-router"] == render()["Deployment", "warmpod-router"]
+    (source,) = settings_of(listed)["router"].adapter_source
+    assert (source.name, source.path, source.model) == ("sql", "/adapters/sql", "qwen")
+
+
 def test_the_capture_and_the_pickers_secrets_are_mounted_where_the_router_looks(settings_of):
     guards = "secrets.pickerToken.name=token,secrets.pickerClientCa.name=ca"
     objects = render("router.capture=true", guards, examples=("gateway",))

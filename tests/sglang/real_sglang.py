@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.sglang.servers import MAMBA, MODEL, PAGE_SIZE, SLIDING_WINDOW, Sglang, write_adapter, write_model
+from tests.support.adapters import check_adapter_sources
 from tests.support.calls import call, metric_sum
 from tests.support.chats import said
 from tests.support.processes import free_address, wait_until, warmpod
@@ -175,3 +176,11 @@ def test_a_hybrid_model_is_estimated_from_above(tmp_path, architecture, flags):
         assert (pod["state"], "upper bounds" in pod["cause"]) == ("estimated", True)
         findings = doctor(fleet)["findings"]
         assert [cause["code"] for finding in findings for cause in finding["causes"]] == ["hybrid-model"]
+
+
+def test_adapters_are_loaded_on_demand(tmp_path):
+    folder = write_model(tmp_path / "model")
+    adapters = {name: write_adapter(tmp_path / name, seed) for seed, name in enumerate(["theirs", "a", "b", "c"])}
+    flags = ["--page-size", PAGE_SIZE, "--enable-lora", "--lora-backend", "torch_native", "--max-loras-per-batch", 2]
+    with Sglang(folder, *flags, "--lora-paths", f"theirs={adapters.pop('theirs')}") as engine:
+        check_adapter_sources(engine.ready().url, adapters, "--tokenizer", f"{MODEL}={folder}")

@@ -45,6 +45,12 @@ ext-proc-client-ca-file: /secrets/pickerClientCa
 {{- if $values.router.capture }}
 capture: /capture/traffic.jsonl
 {{- end }}
+{{- with $values.adapterSources }}
+adapter-source:
+  {{- range $name, $path := . }}
+  - {{ printf "%s=%s" $name $path | quote }}
+  {{- end }}
+{{- end }}
 {{- with $values.aliases }}
 alias:
   {{- range $name, $models := . }}

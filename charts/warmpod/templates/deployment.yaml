@@ -30,7 +30,7 @@ spec:
   template:
     metadata:
       {{- /* A server reloads these keys, so they must not replace its pod. */}}
-      {{- $fixed := omit (include "warmpod.config" $this | fromYaml) "alias" "pod" }}
+      {{- $fixed := omit (include "warmpod.config" $this | fromYaml) "adapter-source" "alias" "pod" }}
       {{- $checksum := dict "checksum/config" (toYaml $fixed | sha256sum) }}
       {{- include "warmpod.podMetadata" (list $ $component dict $checksum) | nindent 6 }}
     spec:

@@ -67,9 +67,9 @@ def _agents(dice: _Dice) -> Iterator[Session]:
         yield dice.conversation(opening, dice.randint(4, 20), message=800, answer=120, pause=2)
 
 
-def _adapters(dice: _Dice) -> Iterator[Session]:
-    """Short conversations with 64 adapters, whose popularity follows Zipf's law, each with its own system prompt."""
-    adapters = [(f"adapter-{number}", dice.text(2000, 0.5)) for number in range(64)]
+def _adapters(dice: _Dice, count: int = 64) -> Iterator[Session]:
+    """Short conversations with adapters, whose popularity follows Zipf's law, each with its own system prompt."""
+    adapters = [(f"adapter-{number}", dice.text(2000, 0.5)) for number in range(count)]
     popularity = [1 / rank for rank in range(1, len(adapters) + 1)]
     while True:
         name, system_prompt = dice.choices(adapters, popularity)[0]

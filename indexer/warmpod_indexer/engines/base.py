@@ -34,6 +34,15 @@ class EventConfig:
     """How many ranks publish on consecutive ports."""
 
 
+class AdapterRoutes(NamedTuple):
+    """Both take `lora_name`, and the first also `lora_path`."""
+
+    load: str
+    unload: str
+    requirement: str
+    """What turns them on, as a sentence."""
+
+
 class Advice(NamedTuple):
     """What `warmpod doctor` prescribes."""
 
@@ -81,6 +90,7 @@ class Engine:
     """The same for headers."""
     bootstrap_path: ClassVar[str | None] = None
     """One more page for `read`, which a prefill pod serves on its `bootstrap_port`."""
+    adapter_routes: ClassVar[AdapterRoutes | None] = None
     advice: ClassVar[Advice] = Advice()
 
     version: str | None = None
@@ -89,6 +99,8 @@ class Engine:
     max_prompt_tokens: int | None = None
     """Set where the longest prompt is shorter than `max_model_len` less one."""
     ranks: int | None = None
+    adapter_seats: int | None = None
+    """How many adapters it keeps, where its metrics do not say."""
     publishes: bool | None = None
     events: EventConfig | None = None
     unannounced_state: str | None = None

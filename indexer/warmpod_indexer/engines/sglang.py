@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from warmpod_indexer.engines.base import ANY_HOST, Advice, Engine, EventConfig
+from warmpod_indexer.engines.base import ANY_HOST, AdapterRoutes, Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity
 from warmpod_indexer.engines.handshake import BodyChanges, Handshake, Split, TransferRules
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
@@ -59,6 +59,8 @@ class _ServerInfo(msgspec.Struct):
     page_size: int | None = None
     dp_size: int | None = None
     max_req_input_len: int | None = None
+    max_loaded_loras: int | None = None
+    max_loras_per_batch: int | None = None
     enable_priority_scheduling: bool | None = None
     schedule_low_priority_values_first: bool | None = None
     uses_mamba_radix_cache: bool | None = None
@@ -113,6 +115,11 @@ class Sglang(Engine):
         "disagg_prefill_dp_rank",
     )
     transfer_headers = tuple(f"x-override-{field.replace('_', '-')}" for field in transfer_fields)
+    adapter_routes = AdapterRoutes(
+        "/load_lora_adapter",
+        "/unload_lora_adapter",
+        "SGLang needs --enable-lora, --max-lora-rank and --lora-target-modules.",
+    )
     advice = Advice(
         caching_on="Start the engine without --disable-radix-cache.",
         cached_tokens_on="Start the engine with --enable-cache-report.",
@@ -148,6 +155,7 @@ class Sglang(Engine):
             block_size=(source.block_size if source else None) or info.page_size,
             # It refuses a prompt of exactly this length too.
             max_prompt_tokens=info.max_req_input_len and info.max_req_input_len - 1,
+            adapter_seats=info.max_loaded_loras or info.max_loras_per_batch,
             ranks=source.dp_size if source else info.dp_size,
             publishes=None if info.kv_events is msgspec.UNSET else source is not None,
             events=_event_config(source) if source and 1 <= source.dp_size <= MAX_RANKS else None,

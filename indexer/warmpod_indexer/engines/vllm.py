@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 import msgspec
 
-from warmpod_indexer.engines.base import Advice, Engine, EventConfig
+from warmpod_indexer.engines.base import AdapterRoutes, Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity, label, label_count
 from warmpod_indexer.engines.handshake import BodyChanges, Handshake, Split, TransferRules
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
@@ -173,6 +173,11 @@ class Vllm(Engine):
     stripped_options: ClassVar[Mapping[str, str]] = {"vllm_xargs": "kv_cache_report_mode"}
     transfer_fields = (_PARAMS, "ec_transfer_params")
     bootstrap_path = "/query"
+    adapter_routes = AdapterRoutes(
+        "/v1/load_lora_adapter",
+        "/v1/unload_lora_adapter",
+        "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
+    )
     advice = Advice(
         caching_on="Start the engine with --enable-prefix-caching, not --no-enable-prefix-caching.",
         cached_tokens_on="Start the engine with --enable-prompt-tokens-details.",

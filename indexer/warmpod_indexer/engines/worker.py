@@ -16,6 +16,7 @@ class WarmpodWorker(Vllm):
     name = "warmpod"
     owner = "warmpod"
     pages = ("/kv_event_sources", "/metrics")
+    adapter_routes = Vllm.adapter_routes._replace(requirement="The worker needs --adapter-routes and --adapter-dir.")
     advice = Advice(
         caching_on="Start the worker without --no-prefix-caching.",
         cached_tokens_on="Start the worker without --no-prompt-tokens-details.",

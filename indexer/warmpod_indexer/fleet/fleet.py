@@ -4,7 +4,7 @@ import asyncio
 import heapq
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any, Self
@@ -138,6 +138,18 @@ class Fleet:
     ) -> Reply:
         """`json` may be encoded already. Raises `EngineError` if no whole answer comes."""
         return await self._calls.call(method, pod.spec.url + path, json, timeout, headers)
+
+    async def read_models(self, pod: Pod) -> None:
+        """Reads one pod's listing now. Raises `EngineError`."""
+        if entry := self._monitors.get(pod.id):
+            await entry[0].description.read_models()
+
+    def withdraw_adapters(self, pod: Pod, names: Collection[str]) -> None:
+        """Takes adapters that are about to be unloaded out of the pod's listing."""
+        if names and pod.models:
+            kept = {name: root for name, root in pod.models.adapters.items() if name not in names}
+            pod.models = replace(pod.models, adapters=kept)
+            self._notify(pod, Change.MODELS)
 
     def schedule_refresh(self) -> asyncio.Task[None]:
         """Has every pod's models read again, as an adapter may just have been loaded.

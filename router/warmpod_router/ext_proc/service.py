@@ -67,12 +67,12 @@ class EndpointPicker(ExternalProcessorServicer):
             self._sample.leave(exchange)
 
     def _own_models(self, method: str, path: str, headers: Mapping[str, str]) -> object | None:
-        """A pod knows neither the aliases nor which models a tenant may use, so such a list comes from here."""
+        """A pod knows nothing of aliases, unloaded adapters or a tenant's models, so such a list comes from here."""
         if (method, path) != ("GET", MODELS):
             return None
         caller, intake = self._pipeline.authenticator.authenticate(headers), self._pipeline.intake
-        if intake.aliases.by_name or (caller.tenant and caller.tenant.models):
-            return list_models(intake.fleet, intake.aliases.by_name, caller.may_use)
+        if intake.aliases.by_name or intake.models.adapter_sources or (caller.tenant and caller.tenant.models):
+            return list_models(intake.models.listing(), intake.aliases.by_name, caller.may_use)
         return None
 
 

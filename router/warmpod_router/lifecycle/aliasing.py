@@ -66,7 +66,7 @@ class AliasResolver:
                     return model
         ranked = alias.ranked(conversation_of(headers, fields) or xxhash.xxh3_64_intdigest(body))
         # A version without pods hands its conversations on, and gets them back when it has some again.
-        return next(filter(self._models.open_pods, ranked), ranked[0])
+        return next(filter(self._models.can_serve, ranked), ranked[0])
 
     def ended(self, record: RequestRecord) -> None:
         labels = record.alias, record.model

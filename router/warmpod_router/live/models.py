@@ -2,24 +2,33 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from prometheus_client import Metric
 from prometheus_client.core import GaugeMetricFamily
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
+from warmpod_indexer.pods import Catalog
 from warmpod_proto.runtime.errors import ApiError, model_not_found
+from warmpod_proto.runtime.reloader import Reloader
 from warmpod_router.live.eligibility import applies_adapter, isolates
+from warmpod_router.protocol.adapter_sources import AdapterSource
 from warmpod_router.protocol.errors import adapter_unavailable, isolation_unavailable, no_pod, no_pod_of_role
 from warmpod_router.scheduling.messages import Submit
+from warmpod_router.settings import RouterSettings
 
 _REMEMBERED_SECONDS = 3600.0
 _REMEMBERED_NAMES, _REMEMBERED_PODS = 4096, 2048
 
 
 class ModelDirectory:
-    def __init__(self, fleet: Fleet) -> None:
+    adapter_sources: Mapping[str, AdapterSource]
+
+    def __init__(self, fleet: Fleet, reloader: Reloader[RouterSettings]) -> None:
+        self._list_adapters(reloader.settings)
+        reloader.subscribe(self._list_adapters)
         self._fleet = fleet
         self._departed: OrderedDict[str, tuple[float, bool]] = OrderedDict()
         """When a pod with each name last left, and whether the name is a base model's."""
@@ -51,7 +60,24 @@ class ModelDirectory:
         return [pod for pod in self._fleet.serving(model) if not pod.spec.drain and pod.spec.role != "prefill"]
 
     def base_of(self, adapter: str) -> str | None:
+        if source := self.adapter_sources.get(adapter):
+            return source.model or self.only_model()
         return served.names[0] if (served := self._fleet.catalog().get(adapter)) else None
+
+    def can_serve(self, model: str) -> bool:
+        """Whether a pod has the model, or could load it."""
+        base = self.base_of(model) if model in self.adapter_sources else None
+        return bool(self.open_pods(model) or (base and self.open_pods(base)))
+
+    def listing(self) -> Catalog:
+        """The fleet's catalog, with the adapters that would be loaded when asked for."""
+        catalog = self._fleet.catalog()
+        unloaded = {
+            name: replace(catalog[base], adapters={name: source.path})
+            for name, source in self.adapter_sources.items()
+            if (base := self.base_of(name)) and base in catalog
+        }
+        return {**unloaded, **catalog}
 
     def only_model(self) -> str | None:
         """The base model, if the fleet serves just one. A request may then leave it out."""
@@ -88,6 +114,9 @@ class ModelDirectory:
         for name, count in self.pod_counts().items():
             pods.add_metric([name], count)
         yield pods
+
+    def _list_adapters(self, settings: RouterSettings) -> None:
+        self.adapter_sources = {source.name: source for source in settings.adapter_source}
 
     def _left_lately(self, name: str) -> bool:
         return name in self._departed and time.monotonic() - self._departed[name][0] < _REMEMBERED_SECONDS

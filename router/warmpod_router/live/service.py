@@ -12,6 +12,7 @@ from warmpod_indexer.scorer import Scorer
 from warmpod_indexer.scores import PodState
 from warmpod_indexer.tokens.tokenizers import GroupPrompts
 from warmpod_router.live import link
+from warmpod_router.live.adapters import AdapterLoader
 from warmpod_router.live.arrivals import PodArrivals
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.metrics import FleetMetrics
@@ -53,6 +54,7 @@ class SchedulerService:
     fleet: Fleet
     models: ModelDirectory
     arrivals: PodArrivals
+    adapters: AdapterLoader
     scorer: Scorer
     prompts: PromptScorer
     driver: Driver
@@ -91,9 +93,19 @@ class SchedulerService:
         await self.arrivals.await_first_checks()
 
     async def await_model(self, question: link.AwaitModel) -> None:
+        if source := self.models.adapter_sources.get(question.model or ""):
+            await self.arrivals.await_model(self.adapters.base_of(source))
+            await self.adapters.ensure(source, Submit(leg=0, model=source.name, adapter=source.name))
         await self.arrivals.await_model(question.model)
 
     async def schedule(self, question: link.Schedule) -> link.Scheduled:
+        if (source := self.models.adapter_sources.get(question.leg.model or "")) is None:
+            return await self._schedule(question)
+        with self.adapters.wanted(source.name):
+            await self.adapters.ensure(source, question.leg)
+            return await self._schedule(question)
+
+    async def _schedule(self, question: link.Schedule) -> link.Scheduled:
         leg = question.leg
         request = self._requests.get(question.request) or await self._score(question)
         leg.scores, leg.shortlist = request.first_leg.scores, request.first_leg.shortlist

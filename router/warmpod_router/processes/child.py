@@ -144,7 +144,7 @@ class _FrontEndProcess:
                 watched_files.pin(message.configuration.files)
                 self._start, self._reloader = message, Reloader(message.configuration.settings)
                 self._fleet = FleetCopy(message.configuration.settings, self._reloader, message.pods)
-                self._models = ModelDirectory(self._fleet)
+                self._models = ModelDirectory(self._fleet, self._reloader)
                 self._scheduler = RemoteScheduler(self._channel.send, self._models)
                 self._started.set()
 

@@ -3,30 +3,29 @@
 import time
 from collections.abc import Callable, Mapping
 
-from warmpod_indexer.fleet.fleet import Fleet
-from warmpod_indexer.pods import ServedModels
+from warmpod_indexer.pods import Catalog, ServedModels
 from warmpod_proto.runtime.errors import model_not_found
 from warmpod_router.protocol.aliases import Alias
 
 _STARTED = int(time.time())
 
 
-def list_models(fleet: Fleet, aliases: Mapping[str, Alias], may_use: Callable[[str], bool]) -> dict[str, object]:
-    entries = [_find(fleet, aliases, name) for name in sorted({*fleet.catalog(), *aliases}) if may_use(name)]
+def list_models(catalog: Catalog, aliases: Mapping[str, Alias], may_use: Callable[[str], bool]) -> dict[str, object]:
+    entries = [_find(catalog, aliases, name) for name in sorted({*catalog, *aliases}) if may_use(name)]
     return {"object": "list", "data": list(filter(None, entries))}
 
 
 def describe_model(
-    fleet: Fleet, aliases: Mapping[str, Alias], name: str, may_use: Callable[[str], bool]
+    catalog: Catalog, aliases: Mapping[str, Alias], name: str, may_use: Callable[[str], bool]
 ) -> dict[str, object]:
-    if not (may_use(name) and (entry := _find(fleet, aliases, name))):
+    if not (may_use(name) and (entry := _find(catalog, aliases, name))):
         raise model_not_found(name)
     return entry
 
 
-def _find(fleet: Fleet, aliases: Mapping[str, Alias], name: str) -> dict[str, object] | None:
+def _find(catalog: Catalog, aliases: Mapping[str, Alias], name: str) -> dict[str, object] | None:
     """An alias is described by its heaviest model, with the shortest context of them all."""
-    catalog, weights = fleet.catalog(), aliases[name].weights if name in aliases else [(name, 1.0)]
+    weights = aliases[name].weights if name in aliases else [(name, 1.0)]
     if not (known := {model: weight for model, weight in weights if weight and model in catalog}):
         return None
     entry = _entry(heaviest := max(known, key=known.__getitem__), catalog[heaviest])

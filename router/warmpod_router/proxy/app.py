@@ -62,7 +62,7 @@ class Proxy:
         if path != MODELS and not path.startswith(f"{MODELS}/"):
             return None
         may_use = self.pipeline.authenticator.authenticate(request.headers).may_use
-        aliases = self.pipeline.intake.aliases.by_name
+        catalog, aliases = self.pipeline.intake.models.listing(), self.pipeline.intake.aliases.by_name
         if path == MODELS:
-            return json_response(list_models(self.fleet, aliases, may_use))
-        return json_response(describe_model(self.fleet, aliases, path.removeprefix(f"{MODELS}/"), may_use))
+            return json_response(list_models(catalog, aliases, may_use))
+        return json_response(describe_model(catalog, aliases, path.removeprefix(f"{MODELS}/"), may_use))
