@@ -232,6 +232,16 @@ serving:
   startupSeconds: 1800
   # A volume source for downloaded models. Default: an emptyDir.
   cacheVolume: {}
+  # A second pool, which only prefills. The pods above then get the role decode, and both pools get NIXL's flags.
+  prefill:
+    enabled: false
+    replicas: 1
+    # Added after serving.args.
+    args: []
+    # Each of these is the same as in serving, unless it is set here.
+    gpus: 0
+    resources: {}
+    nodeSelector: {}
   sidecar:
     enabled: true
     resources:

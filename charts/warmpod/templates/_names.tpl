@@ -88,6 +88,11 @@ matchLabels:
 matchExpressions:
   {{- toYaml . | nindent 2 }}
 {{- end }}
+{{- else if and .Values.serving.enabled .Values.serving.prefill.enabled -}}
+matchLabels:
+  {{- omit (include "warmpod.selectorLabels" (list . "serving") | fromYaml) "app.kubernetes.io/component" | toYaml | nindent 2 }}
+matchExpressions:
+  - {key: app.kubernetes.io/component, operator: In, values: [serving, prefill]}
 {{- else if .Values.serving.enabled -}}
 matchLabels:
   {{- include "warmpod.selectorLabels" (list . "serving") | nindent 2 }}

@@ -1,6 +1,6 @@
 {{/*
 The event ports of a serving pod, for rank 0. The gaps leave room for more ranks.
-Engine: events 5557, replay 5657. Sidecar: events 5757, replay 5857.
+Engine: events 5557, replay 5657. Sidecar: events 5757, replay 5857. NIXL: 5957.
 */}}
 
 {{- define "warmpod.centralEvents" -}}
@@ -17,6 +17,9 @@ tcp://{{ include "warmpod.host" (list . "events") }}:5557
 warmpod/events-port: "{{ $sidecar | ternary 5757 5557 }}"
 {{- end }}
 warmpod/replay-port: "{{ $sidecar | ternary 5857 5657 }}"
+{{- if .Values.serving.prefill.enabled }}
+warmpod/role: {{ eq .Component "prefill" | ternary "prefill" "decode" }}
+{{- end }}
 {{- end -}}
 
 {{- define "warmpod.engineImage" -}}
@@ -61,6 +64,10 @@ vllm/vllm-openai:v0.33.0
 - --shutdown-timeout={{ .Values.router.drainSeconds }}
 {{- end }}
 - {{ printf "--kv-events-config=%s" (toJson $events) | quote }}
+{{- if $serving.prefill.enabled }}
+{{- $role := eq .Component "prefill" | ternary "kv_producer" "kv_consumer" }}
+- {{ printf "--kv-transfer-config=%s" (dict "kv_connector" "NixlConnector" "kv_role" $role | toJson) | quote }}
+{{- end }}
 {{- if gt (int .Values.pods.ranks) 1 }}
 - --data-parallel-size={{ .Values.pods.ranks }}
 {{- end }}
@@ -76,6 +83,9 @@ vllm/vllm-openai:v0.33.0
 - --listen={{ $any }}:{{ .Values.pods.port }}
 {{- if eq $serving.model "demo" }}
 - --backend=timed
+{{- if $serving.prefill.enabled }}
+- --kv-transfer
+{{- end }}
 {{- else if $serving.gpus }}
 - --device=cuda
 {{- end }}

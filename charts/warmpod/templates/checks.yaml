@@ -64,6 +64,9 @@
 {{- end -}}
 {{- end -}}
 
+{{- if and .serving.prefill.enabled (not .serving.enabled) -}}
+{{- fail "serving.prefill needs serving.enabled. Give pods of your own the annotation warmpod/role" -}}
+{{- end -}}
 {{- if .serving.enabled -}}
 {{- if not .serving.model -}}
 {{- fail "serving.enabled needs serving.model" -}}
@@ -71,6 +74,12 @@
 {{- fail "serving.model=demo needs serving.engine=worker" -}}
 {{- else if $elsewhere -}}
 {{- fail "serving pods run in the release's namespace: unset pods.namespace" -}}
+{{- else if and .serving.prefill.enabled (eq .serving.engine "worker") (ne .serving.model "demo") -}}
+{{- fail "serving.prefill needs vLLM, or serving.model=demo: the worker transfers no real KV cache" -}}
+{{- else if and .serving.prefill.enabled .picker.enabled -}}
+{{- fail "Behind a gateway, decode pods need llm-d's sidecar, which serving does not run: unset serving.prefill.enabled, or bring pods of your own" -}}
+{{- else if and .serving.prefill.gpus (lt (int .serving.prefill.gpus) (int .pods.ranks)) -}}
+{{- fail "Each of pods.ranks needs a GPU of its own: raise serving.prefill.gpus" -}}
 {{- else if and (eq .serving.engine "worker") (gt (int .pods.ranks) 1) -}}
 {{- fail "serving.engine=worker has one rank: unset pods.ranks" -}}
 {{- else if and .serving.gpus (lt (int .serving.gpus) (int .pods.ranks)) -}}

@@ -1,7 +1,7 @@
 {{- include "warmpod.restoreDefaults" . -}}
-{{- range $component := list "router" "indexer" "serving" }}
-{{- $own := index $.Values $component }}
-{{- if and (or (eq $component "router") $own.enabled) $own.disruptionBudget.enabled }}
+{{- range $component := list "router" "indexer" "serving" "prefill" }}
+{{- $own := index $.Values (eq $component "prefill" | ternary "serving" $component) }}
+{{- if and (or (eq $component "router") $own.enabled) (or (ne $component "prefill") $own.prefill.enabled) $own.disruptionBudget.enabled }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -1,6 +1,7 @@
 {{- include "warmpod.restoreDefaults" . -}}
-{{- if .Values.serving.enabled }}
-{{- $this := list . "serving" }}
+{{- /* One pool's Deployment. Its context is the root's, with the pool's own values as serving, and its Component. */}}
+{{- define "warmpod.servingDeployment" }}
+{{- $this := list . .Component }}
 {{- $own := .Values.serving }}
 {{- $resources := deepCopy $own.resources }}
 {{- if and $own.gpus (ne $own.model "demo") }}
@@ -22,7 +23,7 @@ spec:
   template:
     metadata:
       {{- $annotations := include "warmpod.servingAnnotations" . | fromYaml }}
-      {{- include "warmpod.podMetadata" (list . "serving" (.Values.pods.selector.matchLabels | default dict) $annotations) | nindent 6 }}
+      {{- include "warmpod.podMetadata" (list . .Component (.Values.pods.selector.matchLabels | default dict) $annotations) | nindent 6 }}
     spec:
       {{- include "warmpod.podBasics" (list . $own) | nindent 6 }}
       automountServiceAccountToken: false
@@ -69,6 +70,11 @@ spec:
             {{- nindent 12 . }}
             {{- end }}
             {{- if eq $own.engine "vllm" }}
+            {{- if $own.prefill.enabled }}
+            - {name: VLLM_NIXL_SIDE_CHANNEL_HOST, value: $(POD_IP)}
+            {{- /* The default, 5600 and up, would run into the replay ports. */}}
+            - {name: VLLM_NIXL_SIDE_CHANNEL_PORT, value: "5957"}
+            {{- end }}
             {{- with include "warmpod.secretVariable" (list "VLLM_API_KEY" .Values.secrets.engineApiKey) }}
             {{- nindent 12 . }}
             {{- end }}
@@ -122,4 +128,20 @@ spec:
         {{- with $own.extraVolumes }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+{{- end }}
+
+{{- if .Values.serving.enabled }}
+{{- include "warmpod.servingDeployment" (dict "Values" .Values "Release" .Release "Chart" .Chart "Component" "serving") }}
+{{- with .Values.serving.prefill }}
+{{- if .enabled }}
+{{- $own := deepCopy $.Values.serving }}
+{{- range $key, $value := pick . "gpus" "resources" "nodeSelector" }}
+{{- if $value }}{{ $_ := set $own $key $value }}{{ end }}
+{{- end }}
+{{- $_ := set (set $own "replicas" .replicas) "args" (concat $own.args .args) }}
+{{- $values := set (set (deepCopy $.Values) "serving" $own) "prefill" $own }}
+---
+{{- include "warmpod.servingDeployment" (dict "Values" $values "Release" $.Release "Chart" $.Chart "Component" "prefill") }}
+{{- end }}
+{{- end }}
 {{- end }}
