@@ -36,6 +36,9 @@ def _show(console: Console, report: DoctorReport) -> None:
         console.print(Text.assemble(verdict, " ", (pod.pod, "bold"), "  ", printable(pod.model or ""), _figures(pod)))
         if pod.engine:
             console.print(Text(f"  engine: {pod.engine} {printable(pod.engine_version or '')}".rstrip()))
+        if pod.role != "both" or pod.transfers_from:
+            proven = f", with a KV cache from {', '.join(pod.transfers_from)}" * bool(pod.transfers_from)
+            console.print(Text(f"  role: {pod.role}{proven}"))
         for tokens in dict.fromkeys(pod.apis.values()):
             routes = ", ".join(route for route in pod.apis if pod.apis[route] == tokens)
             console.print(Text(f"  {'' if tokens == 'not served' else 'tokens '}{tokens}: {routes}"))

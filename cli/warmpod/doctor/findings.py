@@ -5,6 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from warmpod_indexer.pods import Role
+
 
 class Code(StrEnum):
     NO_PODS = "no-pods"
@@ -33,6 +35,9 @@ class Code(StrEnum):
     SALT_IGNORED = "salt-ignored"
     HYBRID_MODEL = "hybrid-model"
     NO_LOAD = "no-load"
+    NO_ROLE = "missing-role"
+    TRANSFER_OFF = "transfer-off"
+    TRANSFER_FAILED = "transfer-failed"
 
 
 class Cause(msgspec.Struct):
@@ -61,6 +66,9 @@ class PodReport(msgspec.Struct):
     model: str | None = None
     engine: str | None = None
     engine_version: str | None = None
+    role: Role = "both"
+    transfers_from: list[str] = []
+    """The prefill pods whose KV cache was seen to reach it."""
     ok: bool = True
     probes: list[ProbeReport] = []
     apis: dict[str, str] = {}

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import msgspec
 
 from warmpod.doctor.observers import EventObserver, ObservedHit
-from warmpod_indexer.fleet.calls import EngineError
+from warmpod.doctor.split_legs import send_probe
+from warmpod_indexer.fleet.calls import EngineError, Reply
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_indexer.prompt import Prompt
@@ -23,7 +24,6 @@ _LARGEST_USUAL_BLOCK = 128
 _LAST_TRY_TOKENS = 2050
 # Engines keep a few positions of the context for themselves.
 _SPARE_TOKENS = 8
-_ANSWER_SECONDS = 60.0
 _POLL_SECONDS = 0.05
 # A publisher drops what it sends before a subscription has reached it, so a first probe may go unheard.
 _WAIT_SHARES = (0.1, 0.3, 0.6)
@@ -59,6 +59,13 @@ class _ProbeAnswer(msgspec.Struct):
         if details := usage.prompt_tokens_details or usage.input_tokens_details:
             return details.cached_tokens
         return self.timings.cache_n if self.timings else usage.cache_read_input_tokens
+
+
+def cached_tokens_of(reply: Reply) -> int | None:
+    try:
+        return msgspec.json.decode(reply.body, type=_ProbeAnswer).cached_tokens
+    except (ValueError, RecursionError):
+        return None
 
 
 class ProbeResult(NamedTuple):
@@ -102,9 +109,8 @@ class Prober:
     async def ask(self, path: str, body: dict[str, Any], rank: int | None = None) -> int | None:
         """The cached tokens that the pod reports for a request. Raises `ProbeRefused`."""
         body = body if "max_output_tokens" in body else body | {"max_tokens": 1}
-        headers = None if rank is None else {"X-data-parallel-rank": str(rank)}
         try:
-            reply = await self.fleet.call(self.pod, "POST", path, body, _ANSWER_SECONDS, headers)
+            reply = await send_probe(self.fleet, self.pod, path, body, rank)
         except EngineError as error:
             raise ProbeRefused(f"{path}: {error}") from None
         try:
@@ -113,6 +119,11 @@ class Prober:
         except (ValueError, RecursionError):
             pass
         raise ProbeRefused(f"{path} answered {reply.status}: {reply.body[:200].decode(errors='replace')}")
+
+    def new_body(self) -> dict[str, Any]:
+        """A completion for the base model, which no pod has seen."""
+        probe = self._new_prompt(self.pod.models.names[0] if self.pod.models else "", last_try=False)
+        return {"model": probe.model, "prompt": probe.tokens.tolist(), "cache_salt": probe.salt}
 
     def probe_tokens(self) -> int:
         """Two blocks and a little: the last token is always computed, and some engines hold one more block back."""

@@ -14,7 +14,9 @@ from warmpod.doctor.observers import IndexerObserver, ObserverSockets
 from warmpod.doctor.pod_check import CentralEvents, CheckContext, PodCheck
 from warmpod.doctor.reported import completed_engine
 from warmpod.doctor.settings import ROUTER_ADMIN, DoctorSettings
+from warmpod.doctor.split_legs import partners
 from warmpod.doctor.token_check import TokenCheck, unused_choices
+from warmpod.doctor.transfer_check import check_transfers
 from warmpod.doctor.wiring import colliding_ports
 from warmpod_indexer.client.asynchronous import AsyncClient
 from warmpod_indexer.client.common import ClientError
@@ -56,7 +58,9 @@ async def check_fleet(settings: DoctorSettings) -> DoctorReport:
             ),
             pods,
         )
-    return DoctorReport(bool(pods) and not unlisted and all(report.ok for report in reports), reports, general)
+        roles = await check_transfers(fleet, {report.pod: report for report in reports})
+    is_sound = all(report.ok for report in reports) and all(each.severity != "failure" for each in roles)
+    return DoctorReport(bool(pods) and not unlisted and is_sound, reports, general + roles)
 
 
 async def _kubernetes_failure(settings: DoctorSettings) -> Finding | None:
@@ -90,7 +94,9 @@ async def _check_pods(context: CheckContext, pods: list[Pod]) -> list[PodReport]
             reports[pod.id].model = served.names[0]
             reports[pod.id].engine, reports[pod.id].engine_version = pod.engine.name, pod.engine.version
             engines[pod.id] = await completed_engine(pod)
-            await PodCheck(context, pod, served, engines[pod.id], reports[pod.id]).run()
+            # A pod that serves nothing whole can be probed only as a prefill pod with a partner, whose hit both report.
+            if pod.engine.role is None or (pod.engine.role == "prefill" and partners(context.fleet, pod)):
+                await PodCheck(context, pod, served, engines[pod.id], reports[pod.id]).run()
 
     async with asyncio.TaskGroup() as group:
         for pod in pods:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from warmpod.doctor.findings import Cause, Code, Finding, PodReport, failure, warning
+from warmpod.doctor.split_legs import send_probe
 from warmpod.options import suggestion
 from warmpod_indexer.fleet.calls import EngineError
 from warmpod_indexer.fleet.fleet import Fleet
@@ -21,7 +22,6 @@ from warmpod_indexer.tokens.registry import TokenizerRegistry
 from warmpod_indexer.tokens.request import Api, CannotRender, InferenceRequest, parse_request
 from warmpod_indexer.tokens.settings import TokenizerChoice
 
-_ANSWER_SECONDS = 60.0
 _LOAD_SECONDS = 120.0
 _EXCERPT_TOKENS = 8
 _TEXT = "High tide is at 06:10.\n\n12 boats  don't wait: Tórshavn, 潮, \U0001f30a."
@@ -104,7 +104,7 @@ class TokenCheck:
     async def _count(self, pod: Pod, request: InferenceRequest) -> tuple[bool, int | None]:
         """Whether the pod answers the request, and the prompt's length if it reports one."""
         try:
-            reply = await self._fleet.call(pod, "POST", request.api.value, request.body, _ANSWER_SECONDS)
+            reply = await send_probe(self._fleet, pod, request.api.value, msgspec.json.decode(request.body))
             if reply.status != 200:
                 return False, None
             usage = msgspec.json.decode(reply.body, type=_CountedAnswer).usage or _PromptUsage()

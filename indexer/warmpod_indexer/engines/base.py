@@ -91,6 +91,8 @@ class Engine:
     bootstrap_path: ClassVar[str | None] = None
     """One more page for `read`, which a prefill pod serves on its `bootstrap_port`."""
     adapter_routes: ClassVar[AdapterRoutes | None] = None
+    failed_transfers_metric: ClassVar[str | None] = None
+    """A counter of the KV caches that a decode pod could not fetch."""
     advice: ClassVar[Advice] = Advice()
 
     version: str | None = None

@@ -178,6 +178,7 @@ class Vllm(Engine):
         "/v1/unload_lora_adapter",
         "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
     )
+    failed_transfers_metric = "vllm:nixl_num_failed_transfers_total"
     advice = Advice(
         caching_on="Start the engine with --enable-prefix-caching, not --no-enable-prefix-caching.",
         cached_tokens_on="Start the engine with --enable-prompt-tokens-details.",
