@@ -46,10 +46,12 @@ def show_pods(console: Console, pods: Sequence[PodStatus]) -> None:
         console.print("No pod is known.")
         return
     health = {True: "yes", False: "no", None: "not dialled"}
+    has_roles = any(pod.role != "both" for pod in pods)
     rows = [
         (
             pod.pod,
             pod.rank,
+            *[pod.role] * has_roles,
             pod.state,
             health[pod.healthy],
             pod.blocks,
@@ -60,9 +62,8 @@ def show_pods(console: Console, pods: Sequence[PodStatus]) -> None:
         )
         for pod in pods
     ]
-    console.print(
-        _table(["pod", ">rank", "state", "healthy", ">blocks", ">block size", ">seq", "engine", "models"], rows)
-    )
+    names = ["pod", ">rank", *["role"] * has_roles, "state", "healthy", ">blocks", ">block size", ">seq"]
+    console.print(_table([*names, "engine", "models"], rows))
 
 
 def show_explanation(console: Console, why: Explanation) -> None:
@@ -87,6 +88,8 @@ def show_explanation(console: Console, why: Explanation) -> None:
     for pod in why.pods:
         if pod.chosen:
             console.print(f"* It would go to {printable(pod.pod)}, rank {pod.rank}.")
+            if pod.prefill_pod:
+                console.print(f"  It would be split, and prefilled on {printable(pod.prefill_pod)}.")
     _show_divergence(console, why.divergence, why.prompt_tokens)
 
 
@@ -108,6 +111,10 @@ def show_request(console: Console, past: RequestReport) -> None:
 def _show_leg(console: Console, leg: LegReport, prompt_tokens: int) -> None:
     for cause, seconds in leg.held_for.items():
         console.print(f"Held {seconds:.3f} s {_HOLD_CAUSES.get(cause) or printable(cause)}.")
+    if leg.prefill:
+        console.print(
+            f"Prefilled on {printable(leg.prefill.pod)}, rank {leg.prefill.rank}, in {leg.prefill.seconds:.3f} s."
+        )
     if leg.first_token_seconds is not None:
         expected = leg.expected_first_token_seconds
         console.print(f"First token: {expected:.3f} s expected, {leg.first_token_seconds:.3f} s taken.")

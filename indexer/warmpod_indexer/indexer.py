@@ -72,6 +72,7 @@ class Indexer:
                 healthy=pods[cache.pod].healthy if cache.pod in pods else None,
                 engine=cache.engine.name if cache.pod in pods and pods[cache.pod].models else "",
                 engine_version=cache.engine.version or "",
+                role=pods[cache.pod].spec.role if cache.pod in pods else "both",
                 models=list(cache.names.base_names),
                 adapters=cache.names.adapters,
                 blocks=cache.blocks,

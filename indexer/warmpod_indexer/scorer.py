@@ -31,6 +31,8 @@ class PodStatus(msgspec.Struct, kw_only=True):
     engine: str = ""
     """`vllm`, `sglang`, `llama.cpp`, `warmpod`, or `openai` for any other. Empty until the pod has answered."""
     engine_version: str = ""
+    role: str = "both"
+    """`prefill`, `decode` or `both`."""
     cause: str = ""
     """Why the state is not `exact`, in a sentence for people. Empty if it is."""
     remedy: str = ""

@@ -9,6 +9,9 @@ import pytest
 from aiohttp import web
 
 from tests.router.test_engines import sglang, vllm
+from tests.router.test_ext_proc import gateway
+from tests.support.engines import worker
+from tests.support.processes import free_endpoint
 from tests.support.scripted_pods import (
     CHAT,
     DONE,
@@ -20,11 +23,14 @@ from tests.support.scripted_pods import (
     eventually,
     hang,
     rig,
+    router,
     scripted_pods,
     status,
     stream,
 )
+from warmpod_proto.runtime.addresses import Endpoint
 from warmpod_router.lifecycle import split
+from warmpod_router.protocol.aliases import Alias
 
 PARAMS = "kv_transfer_params"
 OFFER = {"do_remote_prefill": True, "remote_block_ids": [[1, 2]], "remote_host": "192.0.2.1", "more": {"x": None}}
@@ -254,8 +260,11 @@ async def test_mooncake_names_the_transfer_and_the_engine_and_sends_both_legs_at
     assert sent[0][PARAMS] == {"do_remote_decode": True, "do_remote_prefill": False, "transfer_id": name}
     assert sent[1] == chat() | {
         PARAMS: {
-            "do_remote_decode": False, "do_remote_prefill": True, "transfer_id": name,
-            "remote_bootstrap_addr": f"http://{server.id}", "remote_engine_id": "one",
+            "do_remote_decode": False,
+            "do_remote_prefill": True,
+            "transfer_id": name,
+            "remote_bootstrap_addr": f"http://{server.id}",
+            "remote_engine_id": "one",
         }
     }
 
@@ -301,3 +310,51 @@ async def test_what_a_decode_pod_of_sglang_cannot_serve_is_refused_with_the_caus
         asked = {"model": "demo", "prompt": "a", "echo": True, "logprobs": 1}
         assert await it.refusal(asked, "/v1/completions") == (400, "unsupported_parameter")
         assert it.seen == []
+
+
+@pytest.mark.parametrize(("reported", "checked"), [(16, 1), (500, 0)])
+async def test_behind_a_gateway_the_decode_pods_sidecar_is_told_the_prefill_pod(reported, checked):
+    usage = b'data: {"usage": {"prompt_tokens": 500, "prompt_tokens_details": {"cached_tokens": %d}}}\n\n' % reported
+    own = {"x-prefiller-host-port": "192.0.2.1:1"}
+    async with gateway([PREFILL, DECODE], policy="least-load") as it:
+        prefill, decode = (pod.id for pod in it.pods)
+        exchange, body = it.exchange(), json.dumps(chat(stream=True, kv_transfer_params=OFFER)).encode()
+        assert await exchange.request(body, extra=own, subset=[decode]) == decode
+        assert (exchange.headers["x-prefiller-host-port"], json.loads(exchange.body)) == (prefill, chat(stream=True))
+        assert "x-prefiller-host-port" not in exchange.reply.request_headers.response.header_mutation.remove_headers
+        assert (await exchange.start_answer())["x-warmpod-prefill-pod"] == prefill
+        assert await it.metric("router_pod_in_flight") == 2
+        await exchange.relay(EVENT)
+        await it.reaches(0, "router_pod_in_flight", pod=prefill)
+        await exchange.relay(usage + DONE, end=True)
+        await it.comes_to_rest()
+        assert await it.metric("router_predictions_total") == checked
+        assert await it.metric("router_predictions_total", pod=decode) == 0
+
+        whole, unstreamed = it.exchange(), it.exchange()
+        assert await whole.request(json.dumps(chat(n=2)).encode(), extra=own) == decode
+        assert "x-prefiller-host-port" in whole.reply.request_headers.response.header_mutation.remove_headers
+        assert await unstreamed.request() == decode
+        await it.reaches(0, "router_pod_in_flight", pod=prefill)
+        assert await it.metric("router_pod_in_flight", pod=decode) == 2
+
+
+async def test_workers_give_the_same_answers_split_as_whole_and_a_stored_response_goes_on():
+    async with contextlib.AsyncExitStack() as stack:
+        sockets = ({"events": Endpoint.parse(free_endpoint())} for _ in range(2))
+        prefill, decode = [await stack.enter_async_context(worker(kv_transfer=True, **each)) for each in sockets]
+        pods = f"{prefill},role=prefill", f"{decode},role=decode"
+        it = await stack.enter_async_context(router(pods, policy="least-load", alias=(Alias.parse("chat=demo"),)))
+        for route, asked in ((CHAT, chat(model="chat")), ("/v1/messages", chat(max_tokens=9, stream=True))):
+            response = await it.post(asked, route)
+            assert ('"F' in await response.text(), response.headers["x-warmpod-prefill-pod"] in prefill) == (True, True)
+        first = await it.post({"model": "demo", "input": "Hi"}, "/v1/responses")
+        asked = {"model": "demo", "input": "More", "previous_response_id": (await first.json())["id"]}
+        second = await it.post(asked, "/v1/responses")
+        assert [(each.status, "x-warmpod-prefill-pod" in each.headers) for each in (first, second)] == [
+            (200, True),
+            (200, False),
+        ]
+        listed = [await (await it.session.get(f"{it.admin}/v1/{page}")).json() for page in ("pods", "status")]
+        assert [{pod["role"] for pod in page["pods"]} for page in listed] == [{"prefill", "decode"}] * 2
+        assert [pod["requests"] for pod in listed[1]["pods"]] == [3, 4]

@@ -87,6 +87,7 @@ def read_pods(answer: pb.ListPodsResponse) -> list[PodStatus]:
             healthy=pod.healthy if pod.HasField("healthy") else None,
             engine=pod.engine,
             engine_version=pod.engine_version,
+            role=pod.role or "both",
             cause=pod.cause,
             remedy=pod.remedy,
             models=list(pod.models),

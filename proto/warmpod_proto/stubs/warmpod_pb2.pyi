@@ -325,6 +325,7 @@ class PodStatus(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     ENGINE_FIELD_NUMBER: _builtins.int
     ENGINE_VERSION_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
     CAUSE_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
     pod: _builtins.str
@@ -338,6 +339,8 @@ class PodStatus(_message.Message):
     engine: _builtins.str
     """As the pod says of itself. Both may be empty."""
     engine_version: _builtins.str
+    role: _builtins.str
+    """prefill, decode or both. An older indexer leaves it empty."""
     cause: _builtins.str
     """Why the state is not exact, and what to do about it. Both are sentences for people, and empty if it is exact."""
     remedy: _builtins.str
@@ -361,12 +364,13 @@ class PodStatus(_message.Message):
         block_size: _builtins.int | None = ...,
         engine: _builtins.str = ...,
         engine_version: _builtins.str = ...,
+        role: _builtins.str = ...,
         cause: _builtins.str = ...,
         remedy: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "block_size", b"block_size", "healthy", b"healthy", "seq", b"seq"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "adapters", b"adapters", "block_size", b"block_size", "blocks", b"blocks", "cause", b"cause", "engine", b"engine", "engine_version", b"engine_version", "healthy", b"healthy", "models", b"models", "pod", b"pod", "rank", b"rank", "remedy", b"remedy", "seq", b"seq", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_block_size", b"_block_size", "_healthy", b"_healthy", "_seq", b"_seq", "adapters", b"adapters", "block_size", b"block_size", "blocks", b"blocks", "cause", b"cause", "engine", b"engine", "engine_version", b"engine_version", "healthy", b"healthy", "models", b"models", "pod", b"pod", "rank", b"rank", "remedy", b"remedy", "role", b"role", "seq", b"seq", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__block_size: _TypeAlias = _typing.Literal["block_size"]  # noqa: Y015
     _WhichOneofArgType__block_size: _TypeAlias = _typing.Literal["_block_size", b"_block_size"]  # noqa: Y015

@@ -21,7 +21,7 @@ from warmpod_proto.runtime.reloader import Reloader
 from warmpod_router.live.draining import DrainState, drain_state
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
-from warmpod_router.live.records import PastRequest, RequestRecord
+from warmpod_router.live.records import PastLeg, PastRequest, RequestRecord
 from warmpod_router.scheduling.state.account import TokenAccount
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.status.history import STEPS, Histories, RequestTotals, Summary, TargetTotals, TenantTotals, merged
@@ -36,6 +36,7 @@ class PodRow(msgspec.Struct, kw_only=True, gc=False):
     pod: str
     rank: int
     engine: str | None
+    role: str
     state: PodState | None
     """None while a remote indexer does not answer."""
     cause: str
@@ -133,15 +134,20 @@ class StatusBoard:
     def record(self, past: PastRequest) -> None:
         self._past.add(past)
         totals = self._histories.current(time.monotonic())
-        totals.add(past.record)
+        prefill = past.legs[-1].assignment.prefill if past.legs else None
+        totals.add(past.record, (prefill.pod, prefill.rank) if prefill else None)
         before, self._accounted = self._accounted, astuple(self._ledger.account)
         booked = map(operator.sub, self._accounted, before)
         totals.account = TokenAccount(*map(operator.add, astuple(totals.account), booked))
-        for leg in past.legs:
+        for attempt in past.legs:
+            self._count_legs(totals, attempt, attempt is not past.legs[-1])
+
+    def _count_legs(self, totals: RequestTotals, attempt: PastLeg, was_retried: bool) -> None:
+        for leg in (attempt.prefill, attempt) if attempt.prefill else (attempt,):
             target = totals.targets[leg.assignment.pod, leg.assignment.rank]
             target.requests += 1
             target.failures += leg.is_blamed
-            target.retries += leg is not past.legs[-1]
+            target.retries += was_retried
             if leg.is_blamed and leg.failure and leg.assignment.pod in self._fleet.pods:
                 self._failures[leg.assignment.pod] = leg.failure
 
@@ -205,6 +211,7 @@ class StatusBoard:
             pod=pod_id,
             rank=rank,
             engine=str(pod.engine) if pod and pod.models else None,
+            role=pod.spec.role if pod else status.role if status else "both",
             state=status.state if status else None,
             cause=status.cause if status else "",
             remedy=status.remedy if status else "",

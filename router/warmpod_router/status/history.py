@@ -89,7 +89,8 @@ class RequestTotals:
     )
     """By tenant and model."""
 
-    def add(self, record: RequestRecord) -> None:
+    def add(self, record: RequestRecord, computed_on: tuple[str, int] | None = None) -> None:
+        """`computed_on` is the prefill pod of a split request, and its rank."""
         counts, reported = self.counts, record.cached_tokens
         if record.tenant is not None:
             # Clients choose the names of models that no pod serves.
@@ -110,7 +111,7 @@ class RequestTotals:
             counts["cached_tokens"] += (hit := record.hit_tokens)
             counts["checked"] += reported is not None
             counts["exact"] += reported == record.predicted_tokens
-            target = self.targets[record.pod, record.rank]
+            target = self.targets[computed_on or (record.pod, record.rank)]
             target.prompt_tokens += record.prompt_tokens
             target.cached_tokens += hit
             target.unchecked += reported is None

@@ -7,6 +7,7 @@ const STAGES = {
   held: "Held in the router",
   failed_legs: "Legs that failed",
   prefill: "The pod's queue and prefill",
+  transfer: "Fetching the KV cache",
   decoding: "Decoding",
   on_pod: "On the pod",
 };
@@ -27,6 +28,7 @@ function legNodes(leg, number) {
   const split = leg.divergence,
     terms = Object.keys(leg.candidates[0].terms).filter((term) => leg.candidates.some((each) => each.terms[term]));
   const sentences = [
+    leg.prefill && `Prefilled on ${target(leg.prefill)}, in ${seconds(leg.prefill.seconds)}.`,
     leg.failure,
     ...Object.entries(leg.held_for).map(([cause, time]) => `Held ${seconds(time)} ${HOLD_CAUSES[cause]}.`),
     `Cached tokens: ${count(leg.predicted_tokens)} predicted, ${count(leg.cached_tokens)} reported.`,

@@ -39,6 +39,7 @@ const fillOf = (pod) =>
 function modelsCell(pod) {
   const notes = [
     pod.adapters.length && `+ ${plural(pod.adapters.length, "adapter")}`,
+    pod.role !== "both" && `(${pod.role})`,
     pod.healthy == null && "(events only)",
     pod.engine && `on ${pod.engine}`,
   ];
@@ -60,7 +61,7 @@ function fillCell(pod) {
 const POD_COLUMNS = [
   { name: "Pod", value: target, cell: (pod) => span("mono clip", target(pod), target(pod)) },
   { name: "State", value: (pod) => orderOf(stateOf(pod)), cell: (pod) => pill(stateOf(pod)) },
-  { name: "Model", value: (pod) => pod.models[0] ?? "", cell: modelsCell },
+  { name: "Model", value: (pod) => `${pod.models[0] ?? ""} ${pod.role}`, cell: modelsCell },
   { name: "In flight", number: true, value: (pod) => pod.in_flight, help: "Requests from this router" },
   { name: "Waiting", number: true, value: (pod) => pod.waiting, help: "Requests in the engine's own queue" },
   {
@@ -122,7 +123,7 @@ const DECISION_COLUMNS = [
   { name: "Ended", cell: (row) => span("dim", clock(row.ended_at)) },
   { name: "Request", cell: requestLink, help: "Click one to see where its time went" },
   { name: "Model", cell: (row) => span("clip", row.model ?? NONE, row.model) },
-  { name: "Pod", cell: (row) => (row.pod ? span("mono", target(row)) : span("dim", row.status === 499 ? "none" : reasonOf(row.error))) },
+  { name: "Pod", cell: (row) => (row.pod ? span("mono", [row.prefill_pod, target(row)].filter(Boolean).join(" \u2192 ")) : span("dim", row.status === 499 ? "none" : reasonOf(row.error))) },
   { name: "Prompt", number: true, value: (row) => row.prompt_tokens || null, help: "Tokens" },
   {
     name: "Predicted",
