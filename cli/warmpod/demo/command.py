@@ -1,4 +1,4 @@
-"""Runs one workload through round robin and through the default policy."""
+"""Runs one workload through round robin and through the default policy, or else without roles and with them."""
 
 import asyncio
 import signal
@@ -34,20 +34,23 @@ async def _demo(settings: DemoSettings) -> None:
         asyncio.get_running_loop().add_signal_handler(signal_number, task.cancel)
 
     console = Console(markup=False, highlight=False, emoji=False)
-    shape = workload.TIMED if settings.timed else workload.REAL
+    shape = workload.SPLIT if settings.prefill_pods else workload.TIMED if settings.timed else workload.REAL
+    runs = {policy: (policy, 0) for policy in _POLICIES}
+    if settings.prefill_pods:
+        runs = {"no roles": ("fastest", 0), "with roles": ("fastest", settings.prefill_pods)}
     conversations = workload.conversations(shape, settings.model)
     console.print(report.introduction(settings, shape), end="\n\n", soft_wrap=True)
     results: dict[str, list[DemoReply]] = {}
     columns = (TextColumn("{task.description:24}"), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     async with aiohttp.ClientSession() as session, AsyncExitStack() as fleets:
         with Progress(*columns, console=console) as progress:
-            for policy in _POLICIES:
+            for name, routing in runs.items():
                 await fleets.aclose()
-                bar = progress.add_task(f"{policy}: starting", total=shape.requests)
-                fleet = await fleets.enter_async_context(running_fleet(session, settings, shape.adapters, policy))
-                progress.update(bar, description=policy)
-                results[policy] = await play(session, fleet.url, conversations, shape, partial(progress.advance, bar))
-        console.print(report.comparison(results))
+                bar = progress.add_task(f"{name}: starting", total=shape.requests)
+                fleet = await fleets.enter_async_context(running_fleet(session, settings, shape.adapters, *routing))
+                progress.update(bar, description=name)
+                results[name] = await play(session, fleet.url, conversations, shape, partial(progress.advance, bar))
+        console.print(report.comparison(results, bool(settings.prefill_pods)))
         if settings.serve:
             console.print(report.invitation(fleet, settings.model), soft_wrap=True)
             await _until_stopped(fleet)

@@ -34,22 +34,23 @@ def check_addresses(settings: DemoSettings) -> None:
 
 @asynccontextmanager
 async def running_fleet(
-    session: aiohttp.ClientSession, settings: DemoSettings, adapters: Sequence[str], policy: str
+    session: aiohttp.ClientSession, settings: DemoSettings, adapters: Sequence[str], policy: str, prefill_pods: int
 ) -> AsyncIterator[DemoFleet]:
     """A new fleet, so its caches are cold."""
     free = free_addresses(3 * settings.worker_count + 4)
     listen, admin, http, grpc = settings.listen or free.pop(), settings.admin or free.pop(), free.pop(), free.pop()
     model = ["--model", settings.model, "--backend", "timed" if settings.timed else "torch"]
-    model += [f"--adapter={name}" for name in adapters]
+    model += [f"--adapter={name}" for name in adapters] + ["--kv-transfer"] * bool(prefill_pods)
     threads = {"OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // settings.worker_count))}
     with ExitStack() as stack:
         workers: dict[Address, Child] = {}
         pods = []
-        for _ in range(settings.worker_count):
+        for number in range(settings.worker_count):
             address, events, replay = free.pop(), f"tcp://{free.pop()}", f"tcp://{free.pop()}"
             sockets = ["--listen", address, "--events", events, "--replay", replay]
             workers[address] = stack.enter_context(child("worker", [*model, *sockets], threads))
-            pods.append(f"--pod=http://{address},events={events},replay={replay}")
+            role = "prefill" if number < prefill_pods else "decode" if prefill_pods else "both"
+            pods.append(f"--pod=http://{address},events={events},replay={replay},role={role}")
         for address, worker in workers.items():
             await worker.wait_for(session, f"http://{address}/health")
         indexer = stack.enter_context(child("indexer", ["--http", http, "--grpc", grpc, *pods]))

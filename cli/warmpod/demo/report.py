@@ -20,6 +20,10 @@ def introduction(settings: DemoSettings, shape: Shape) -> str:
         f"{settings.worker_count} workers, an indexer and a router, as real processes on this machine.\n"
         f"{shape.conversations} conversations of {shape.turns} turns on {models}, from cold caches."
     )
+    if settings.prefill_pods:
+        text += (
+            f"\nFirst all workers serve whole requests. Then {settings.prefill_pods} of them only prefill for the rest."
+        )
     if settings.timed:
         text += "\nThe caches are real. Model time is simulated, and the answers are filler."
     return text
@@ -43,13 +47,20 @@ _ROWS = {
     "Time to first token, median": _first_token(statistics.median),
     "Hits predicted to the token": _exact,
 }
+_ROWS_OF_ROLES: dict[str, Callable[[Sequence[DemoReply]], str]] = {
+    "Requests split": lambda answers: f"{sum(each.is_split for each in answers)} of {len(answers)}",
+    "Answers that stalled for 0.2 s": lambda answers: str(sum(each.longest_gap_seconds > 0.2 for each in answers)),
+    "Longest gap between two tokens": lambda answers: (
+        f"{max(each.longest_gap_seconds for each in answers) * 1000:,.0f} ms"
+    ),
+}
 
 
-def comparison(results: Mapping[str, Sequence[DemoReply]]) -> Table:
+def comparison(results: Mapping[str, Sequence[DemoReply]], has_roles: bool) -> Table:
     table = Table("", box=box.SIMPLE_HEAD)
     for policy in results:
         table.add_column(policy, justify="right")
-    for label, measure in _ROWS.items():
+    for label, measure in (_ROWS | _ROWS_OF_ROLES if has_roles else _ROWS).items():
         table.add_row(label, *map(measure, results.values()))
     return table
 

@@ -1,6 +1,7 @@
 """Plays conversations through a router, as any OpenAI client would."""
 
 import asyncio
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,8 @@ class DemoReply(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     predicted_tokens: int
+    longest_gap_seconds: float
+    is_split: bool
 
 
 async def play(
@@ -54,7 +57,7 @@ async def ask(
     body |= {"stream": True, "stream_options": {"include_usage": True}}
     pieces: list[str] = []
     usage: dict[str, Any] | None = None
-    sent_at, first_token_at = time.monotonic(), None
+    sent_at, token_times = time.monotonic(), []
     try:
         async with session.post(f"{url}/v1/chat/completions", json=body) as response:
             if response.status != 200:
@@ -69,15 +72,17 @@ async def ask(
                 for choice in chunk["choices"]:
                     pieces.append(choice["delta"].get("content") or "")
                     if pieces[-1] or choice.get("finish_reason"):
-                        first_token_at = first_token_at or time.monotonic()
+                        token_times.append(time.monotonic())
     except aiohttp.ClientError as error:
         raise UsageError(f"a request to the router failed: {error}") from None
-    if usage is None or first_token_at is None:
+    if usage is None or not token_times:
         raise UsageError("an answer ended early")
     return DemoReply(
         "".join(pieces),
-        first_token_at - sent_at,
+        token_times[0] - sent_at,
         usage["prompt_tokens"],
         usage["prompt_tokens_details"]["cached_tokens"],
         int(response.headers["x-warmpod-cached-tokens"]),
+        max([later - earlier for earlier, later in itertools.pairwise(token_times)], default=0.0),
+        "x-warmpod-prefill-pod" in response.headers,
     )

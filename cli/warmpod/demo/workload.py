@@ -26,6 +26,8 @@ class Shape:
 
 
 TIMED = Shape(24, 8, 5, system_words=200, document_words=1200, answer_tokens=16, adapters=("support", "sales"))
+# Answers are long enough for other people's documents to arrive while they stream.
+SPLIT = Shape(24, 8, 3, system_words=200, document_words=1200, answer_tokens=100)
 # A real model on a laptop's CPU reads a few hundred tokens a second.
 REAL = Shape(3, 1, 3, system_words=20, document_words=400, answer_tokens=8)
 
