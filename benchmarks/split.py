@@ -12,6 +12,8 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from benchmarks.measure import print_table
 from benchmarks.routing import kept
 from benchmarks.routing_cases import AGENT_TRACE, LOADS, Case, load
@@ -28,6 +30,7 @@ FLEETS = (
 PREFILL_SHARES = (0.25, 0.5)
 # Each peer chooses its pods by its own rule. Always splitting chooses them as `fastest` does, and holds as it does.
 RULES = {"always": ("fastest", "always"), "llm-d": ("weighted", "auto"), "Dynamo": ("additive", "auto")}
+LAST_ANSWER_SECONDS = 120
 LEAST_RATIO, MEAN_RATIO = 0.98, 1.15
 
 
@@ -40,12 +43,18 @@ def cases(fleets=FLEETS):
     ]
 
 
+def good_share(traffic, settings, policy, **changes):
+    """An overloaded fleet takes long to end, so the run stops when what is left can no longer be good."""
+    simulation = Simulation(traffic, dataclasses.replace(settings, **changes), policy)
+    tally, end = simulation.tally, traffic.duration / settings.speed + LAST_ANSWER_SECONDS
+    while tally.ended < tally.expected and simulation.clock.now < end:
+        simulation.clock.run_next()
+    return replace(tally.result(policy), good_share=tally.good / tally.expected)
+
+
 def compare(arguments, case):
     traffic, settings = load(case, arguments.traces, arguments.tuning)
-
-    def run(policy, **changes):
-        return Simulation(traffic, dataclasses.replace(settings, **changes), policy).run()
-
+    run = functools.partial(good_share, traffic, settings)
     results = {
         name: kept(arguments, case, name, functools.partial(run, policy, split=split))
         for name, (policy, split) in RULES.items()
@@ -58,16 +67,17 @@ def compare(arguments, case):
 
 
 def ratio(results):
-    return results["fastest"].goodput / max(results[name].goodput for name in RULES)
+    """All get the same requests at the same times, so their goodputs are as their shares."""
+    return results["fastest"].good_share / max(results[name].good_share for name in RULES)
 
 
 def row(case, results):
     prefill, ours = dict(case.options)["prefill_pods"], results["fastest"]
-    best = max((results[name] for name in RULES), key=lambda result: result.goodput)
+    best = max((results[name] for name in RULES), key=lambda result: result.good_share)
     return [
         f"{case.traffic} {case.label}",
         f"{prefill} + {case.pods - prefill}",
-        *(f"{result.goodput:.2f} ({result.good_share:.0%})" for result in results.values()),
+        *(f"{result.good_share:.1%}" for result in results.values()),
         f"{ours.split_share:.0%}",
         f"{best.ttft_p90:.1f} / {ours.ttft_p90:.1f}",
         f"{best.itl_p99:.3f} / {ours.itl_p99:.3f}",
@@ -88,7 +98,7 @@ def main():
     columns = ["Traffic", "Prefill + decode", *RULES, "No roles", "fastest", "Split"]
     columns += ["TTFT p90 (s), best rule / fastest", "Gap p99 (s), the same", "Over the best rule"]
     rows = [row(*outcome) for outcome in outcomes.items()]
-    print_table("Simulated: good requests a second, and their share of all", columns, rows)
+    print_table("Simulated: the share of requests that are good", columns, rows)
     ratios = list(map(ratio, outcomes.values()))
     for name, figure, target in (
         ("Lowest ratio", min(ratios), LEAST_RATIO),

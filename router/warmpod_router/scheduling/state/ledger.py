@@ -10,6 +10,7 @@ from warmpod_router.scheduling.state.decode_entry import DecodeEntry
 from warmpod_router.scheduling.state.entry import LedgerEntry
 from warmpod_router.scheduling.state.memory import PrefixMemory
 from warmpod_router.scheduling.state.speeds import Pool
+from warmpod_router.scheduling.state.stalls import noticed
 from warmpod_router.scheduling.state.target import Booking, OtherLoad, Target
 from warmpod_router.scheduling.state.timing import SpeedMeter
 
@@ -69,6 +70,9 @@ class Ledger:
     def open(self, match: PrefixMatch, chosen: Candidate, best_hit: int, now: float) -> LedgerEntry:
         """For a split request, it opens both legs and returns the decode leg."""
         leg, first = match.request.leg, chosen.prefill or chosen
+        if self.has_roles and not chosen.prefill:
+            share = noticed(chosen.work * (target := chosen.target).speeds.prefill, target.empty_step_seconds)
+            target.stalls.note(share, target.running, now)
         entry = LedgerEntry(match, first, best_hit, self._meters[first.target], self.memory, now)
         if chosen.prefill:
             self.entries[~leg] = entry

@@ -8,6 +8,7 @@ from warmpod_indexer.engines.handshake import TransferRules
 from warmpod_indexer.pods import EngineLoad
 from warmpod_router.scheduling.messages import SharedLoad
 from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, Speeds
+from warmpod_router.scheduling.state.stalls import Stalls
 from warmpod_router.scheduling.state.transfers import Transfers
 from warmpod_router.scheduling.state.unconfirmed import UnconfirmedPrefixes
 
@@ -66,7 +67,7 @@ class Target:
         self.speeds = Speeds(pool)
         self.prefills_only = pool.role == "prefill"
         self.transfer: TransferRules | None = None
-        self.transfers = Transfers(pool)
+        self.transfers, self.stalls = Transfers(pool), Stalls(pool)
         self.last_chosen = 0
         """The number of the last request that was sent here."""
         self.unconfirmed = UnconfirmedPrefixes()
@@ -117,6 +118,10 @@ class Target:
     @property
     def step_seconds(self) -> float:
         return self.speeds.decode * self.pool.step_work(self.total_context)
+
+    @property
+    def empty_step_seconds(self) -> float:
+        return self.speeds.decode * self.pool.step_work(0)
 
     @property
     def _chunk_seconds(self) -> float:
