@@ -1,6 +1,8 @@
 """A fleet that changes during the run: pods are added, drained and replaced, by plan or by `pods_wanted`."""
 
+import copy
 import dataclasses
+import functools
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
@@ -48,6 +50,7 @@ class ScalingSimulation(Simulation):
             )
             self.planners.append(router.scaling)
         self.warmers = [Warmer(router) for router in self.routers if setup.warm]
+        self._blocked = functools.lru_cache(64)(lambda leg: BlockedRequest(self._arrivals[leg], self._block_size))
         self._pod_seconds = 0.0
         self._is_polling = False
         self._survey()
@@ -151,15 +154,15 @@ class ScalingSimulation(Simulation):
         for planner in self.planners:
             for _ in planner.take_survey(self._pods, self.clock.now):
                 pass
-        for warmer, planner in zip(self.warmers, self.planners, strict=False):
-            warmer.plan(planner.survey, self._pods, self.clock.now)
+        for warmer in self.warmers:
+            warmer.plan(self.clock.now)
         if not self._is_polling:
             self._poll_warmers()
 
     def _annotate(self) -> None:
         ready = {each.name: each for each in self.replicas if each.name}
         written = {name: each.deletion_cost for name, each in ready.items()}
-        for name, cost in deletion_cost.writes_due(self.planners[0].survey.loss_seconds, written).items():
+        for name, cost in deletion_cost.writes_due(self.planners[0].survey, written).items():
             ready[name].deletion_cost = cost
 
     def _autoscale(self) -> None:
@@ -180,11 +183,12 @@ class ScalingSimulation(Simulation):
             self.clock.at(self.clock.now + POLL_SECONDS, self._poll_warmers)
 
     def _warm(self, warmer: Warmer) -> None:
-        for job, _ in list(warmer.due(self.clock.now)):
+        for job in list(warmer.due(self.clock.now)):
             request = self._prefix(job.turn.leg, job.run.end)
             keyed = KeyedPrompt(job.run.end, request.keys[: request.reusable_blocks].tobytes(), False, True)
             scores = self._score(request, PodFilter())
             scored = Submit(leg=job.turn.leg, adapter=request.arrival.adapter, prompt=keyed, scores=scores)
+            scored.is_prefill = job.target is not None and job.target.prefills_only
             if step := warmer.start(job, scored, self.clock.now):
                 self._send_step(warmer, step)
 
@@ -197,7 +201,7 @@ class ScalingSimulation(Simulation):
 
     def _prefix(self, leg: int, tokens: int) -> BlockedRequest:
         """The start of a request's prompt, with one token of output."""
-        request = BlockedRequest(self._arrivals[leg], self._block_size)
+        request = copy.copy(self._blocked(leg))
         request.arrival, request.prompt_tokens = request.arrival._replace(output=Piece(0, 1)), tokens
         request.reusable_blocks = (tokens - 1) // self._block_size
         return request

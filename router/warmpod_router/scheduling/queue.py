@@ -104,6 +104,9 @@ class HoldQueue:
     def load_before(self, place: Place, target: Target) -> HeldLoad:
         return line.load_before(place) if (line := self._lines.get(target)) else NOTHING_HELD
 
+    def is_awaited(self, target: Target) -> bool:
+        return target in self._lines
+
     def has_before(self, place: Place, target: Target) -> bool:
         return (line := self._lines.get(target)) is not None and line.legs[0].place < place
 

@@ -24,6 +24,7 @@ _FALL_MARGIN = 1.05
 IDLE_SECONDS = 300.0
 """A pool that has had no request for this long needs no pod."""
 _MOST_ROUTERS = 64
+_FEW_REQUESTS = 0.1  # A mean of fewer requests in flight is mostly chance.
 
 
 class Rates:
@@ -61,7 +62,7 @@ class Share:
         engines = sum([each.engine.running + each.engine.waiting for each in targets if each.engine])
         self._requests.advance(elapsed, [own * elapsed, (own + peers) * elapsed, engines * elapsed])
         mine, reported, measured = self._requests.means
-        self.routers = min(max(reported, measured) / mine, _MOST_ROUTERS) if mine > 1e-6 else 1.0
+        self.routers = min((max(reported, measured) + _FEW_REQUESTS) / (mine + _FEW_REQUESTS), _MOST_ROUTERS)
 
 
 class Demand:
@@ -101,6 +102,14 @@ class Demand:
                 if idle <= retention:
                     break
                 new[column] += missed
+
+    @property
+    def requests_per_second(self) -> float:
+        return self._slow.means[0]
+
+    def offered_typical(self, count: float) -> None:
+        if rate := self.requests_per_second:
+            self._new = [new + count * mean / rate for new, mean in zip(self._new, self._slow.means, strict=True)]
 
     def advance(self, targets: Sequence[Target], elapsed: float) -> None:
         pool, new = self.pool, self._new

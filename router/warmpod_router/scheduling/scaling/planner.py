@@ -10,6 +10,7 @@ from warmpod_router.scheduling.queue import HoldQueue
 from warmpod_router.scheduling.scaling.demand import IDLE_SECONDS, Demand, Share
 from warmpod_router.scheduling.scaling.recent import RecentPrefixes, ReturnOdds, Turn
 from warmpod_router.scheduling.scaling.survey import PoolName, Survey
+from warmpod_router.scheduling.scaling.turnover import Turnover
 from warmpod_router.scheduling.state.ledger import Ledger
 from warmpod_router.scheduling.state.speeds import Pool
 from warmpod_router.scheduling.state.target import Target
@@ -37,13 +38,21 @@ class ScalingPlanner:
         """With `prompt_of`, recent prompts are kept for warming."""
         self._ledger, self._queue, self._prompt_of = ledger, queue, prompt_of
         self.recent = RecentPrefixes(ledger.memory.block_size, max_token_bytes)
-        self.survey = Survey(0.0)
+        self.survey, self.turnover = Survey(0.0), Turnover()
         self._models: dict[str, _Model] = {}
         self._unassigned: dict[int, Turn] = {}
+        self.turned_away = 0
+        """Requests since the last update that were refused before their model was known."""
         self._updated_at: float | None = None
 
     def wanted(self) -> dict[PoolName, int]:
         return {name: each.wanted for model in self._models.values() for name, each in model.demands.items()}
+
+    def asked_for(self, model: str, now: float) -> bool:
+        """A request has found no pod. Returns whether the model has ever had one."""
+        for demand in self._models[model].demands.values() if model in self._models else ():
+            demand.asked_at, demand.wanted = now, max(1, demand.wanted)
+        return model in self._models
 
     def arrived(self, match: PrefixMatch, best: Candidate, now: float) -> None:
         """A request has come, which may yet be held or refused."""
@@ -86,9 +95,11 @@ class ScalingPlanner:
     def take_survey(self, open_pods: Container[str], now: float) -> Iterator[None]:
         """Yields now and then, so that its caller can do other work."""
         self.recent.expire(now)
-        survey = Survey(now)
+        targets = [each for each in self._ledger.targets() if each.pod in open_pods]
+        self.turnover.update(targets, not len(self.recent), now)
+        survey = Survey(now, open_pods, self.turnover.outdated_pods())
         routers = {name: model.share.routers for name, model in self._models.items()}
-        yield from survey.fill(self.recent, open_pods, routers)
+        yield from survey.fill(self.recent, routers)
         self.survey = survey
 
     def update(self, now: float) -> None:
@@ -99,6 +110,7 @@ class ScalingPlanner:
         for (name, _), targets in members.items():
             if name:
                 self._model_of(targets[0].pool, now)
+        self._count_turned_away()
         held = Counter([each.best.target.pool.model for each in self._queue.legs.values()])
         for name, model in self._models.items():
             everyone = [target for pool in model.demands for target in members[pool]]
@@ -110,6 +122,15 @@ class ScalingPlanner:
             for pool, demand in model.demands.items():
                 demand.asked_at = now if is_busy else demand.asked_at
                 demand.settle(self._pods_needed(model, demand, members[pool], waiting, now), now)
+
+    def _count_turned_away(self) -> None:
+        """They are taken to be like the other requests."""
+        count, self.turned_away = self.turned_away, 0
+        models = [list(model.demands.values()) for model in self._models.values()] if count else []
+        total = sum(demands[0].requests_per_second for demands in models)
+        for demands in models if total else ():
+            for demand in demands:
+                demand.offered_typical(count * demands[0].requests_per_second / total)
 
     def _pods_needed(self, model: _Model, demand: Demand, targets: list[Target], waiting: float, now: float) -> float:
         pool, pods = demand.pool, len({target.pod for target in targets})

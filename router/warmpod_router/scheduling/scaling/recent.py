@@ -7,7 +7,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.prompt import Prompt, TokenIds
 from warmpod_router.scheduling.state.prefix_tree import Keys, common_length
 from warmpod_router.scheduling.state.target import Target
 
@@ -18,6 +18,7 @@ _MOST_RUNS, _MOST_KEYS = 2**16, 2**22
 _TAIL_TOKENS = 1024  # The end of a prompt that its next turn may write differently.
 _AGES = (2.0, 4.0, 8.0, 15.0, 30.0, 60.0, 120.0, 240.0, 480.0)
 _REMEMBERED_REQUESTS = 4096
+_SHARED_SECONDS = 10.0
 TOKEN_BYTES = 4
 
 
@@ -70,12 +71,33 @@ class Run:
     """The latest request that had it."""
     children: "dict[int, Run]" = field(default_factory=dict)
     uses: int = 1
+    repeats: int = 0
+    """The prompts that have ended with it, since it last grew."""
     token_ids: bytes = field(default=b"", repr=False)
 
     def chance(self, now: float) -> float:
-        return self.turn.odds.chance(now - self.turn.at)
+        """That it is used again."""
+        idle = now - self.turn.at
+        if self.is_shared:  # New conversations will use it, whatever becomes of the last one.
+            return self.uses / (self.uses + 1 + idle / _SHARED_SECONDS)
+        return self.turn.odds.chance(idle)
 
-    def from_root(self) -> list["Run"]:
+    @property
+    def is_shared(self) -> bool:
+        """Two branches may be one conversation that rewrote its end."""
+        return len(self.children) + self.repeats > 2
+
+    @property
+    def has_ids(self) -> bool:
+        """Whether the token ids of its whole prefix are kept."""
+        return all(len(each.token_ids) == TOKEN_BYTES * (each.end - each.start) for each in self._from_root())
+
+    def prefix_ids(self) -> TokenIds:
+        ids = array("Q", bytes(8 * self.end))
+        _low_words(ids)[:] = memoryview(b"".join([each.token_ids for each in self._from_root()])).cast("I")
+        return ids
+
+    def _from_root(self) -> list["Run"]:
         runs = [self]
         while (parent := runs[-1].parent) is not None:
             runs.append(parent)
@@ -117,7 +139,7 @@ class RecentPrefixes:
         """`prompt` is given if its token ids are to be kept."""
         runs, known, end = [run for run, _ in found.path], found.tokens, len(found.sampled) * self._unit
         if runs and known < (last := runs[-1]).end:
-            if last.children or last.end - known > min(_TAIL_TOKENS, known // 16):
+            if last.children or end <= last.end or last.end - known > min(_TAIL_TOKENS, known // 16):
                 runs[-1] = self._split(last, known)
             else:
                 self._cut(last, known)
@@ -125,11 +147,13 @@ class RecentPrefixes:
             rest = found.sampled[known // self._unit :]
             self._keys += len(rest)
             if runs and not (last := runs[-1]).children:
-                last.keys, last.end = last.keys + rest, end
+                last.keys, last.end, last.repeats = last.keys + rest, end, 0
             else:
                 parent = runs[-1] if runs else None
                 runs.append(Run(rest, known, end, parent, turn, uses=0))
                 self._siblings(runs[-1])[rest[0]] = runs[-1]
+        elif runs:
+            runs[-1].repeats += 1
         for run in reversed(runs):
             run.turn, run.uses = turn, run.uses + 1
             self._runs[run] = None
@@ -139,15 +163,6 @@ class RecentPrefixes:
         if prompt is not None:
             turn.prompt = Prompt(prompt.model, array("Q"), prompt.salt)
         self.expire(turn.at)
-
-    def prompt_to(self, run: Run) -> Prompt | None:
-        """None if some of its token ids are not kept."""
-        runs, named = run.from_root(), run.turn.prompt
-        if named is None or any(len(each.token_ids) < TOKEN_BYTES * (each.end - each.start) for each in runs):
-            return None
-        tokens = array("Q", bytes(8 * run.end))
-        _low_words(tokens)[:] = memoryview(b"".join([each.token_ids for each in runs])).cast("I")
-        return Prompt(named.model, tokens, named.salt)
 
     def expire(self, now: float) -> None:
         while self._runs:
@@ -236,6 +251,6 @@ def _descendants(run: Run) -> Iterator[Run]:
         waiting += each.children.values()
 
 
-def _low_words(tokens: "array[int]") -> memoryview:
+def _low_words(tokens: TokenIds) -> memoryview:
     """The ids of text fit in 32 bits."""
     return memoryview(tokens).cast("B").cast("I")[sys.byteorder == "big" :: 2]

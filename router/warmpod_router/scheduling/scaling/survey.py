@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -26,6 +26,10 @@ class Holding(NamedTuple):
 @dataclass
 class Survey:
     at: float
+    open_pods: Container[str] = ()
+    """Those that take requests."""
+    outdated_pods: Collection[str] = ()
+    """Those of them that a rolling update has yet to replace."""
     tokens: defaultdict[PoolName, list[float]] = field(
         default_factory=lambda: defaultdict(lambda: [0.0] * len(RETENTIONS))
     )
@@ -36,39 +40,56 @@ class Survey:
     """Newest first, as far as each cache has room."""
     orphans: list[Run] = field(default_factory=list)
     """Conversations whose pods take no more requests."""
+    outdated: list[tuple[float, Run]] = field(default_factory=list)
+    """Conversations on outdated pods, each with the prefill seconds that it would take to move."""
     shared: list[Run] = field(default_factory=list)
-    """Prefixes from which several prompts go on, or which several pods hold."""
+    """Prefixes that several conversations have in common."""
 
-    def fill(self, recent: RecentPrefixes, open_pods: Container[str], routers: Mapping[str, float]) -> Iterator[None]:
+    def fill(self, recent: RecentPrefixes, routers: Mapping[str, float]) -> Iterator[None]:
         """Yields now and then, so that its caller can do other work. `routers` is `Share.routers`, by model."""
-        filled: defaultdict[Target, float] = defaultdict(float)
+        filled = defaultdict[Target, float](float)
         for number, run in enumerate(list(recent.newest_first())):
             if number % _SLICE_RUNS == _SLICE_RUNS - 1:
                 yield
-            turn, chance = run.turn, run.chance(self.at)
-            if not turn.served_by:
+            if not (turn := run.turn).served_by:
                 continue
             # Every router sees some turns of a long conversation, but only one sees a single request.
             weight = routers.get(turn.served_by[0].pool.model, 1) if turn.is_first and run.uses == 1 else 1
             retention = min(bisect_left(RETENTIONS, self.at - turn.at), len(RETENTIONS) - 1)
             for target in turn.served_by:
                 self.tokens[target.pool.model, target.pool.role][retention] += weight * (run.end - run.start)
-            held = []
+            held = {}
             for target, depth in turn.holders.items():
                 if (end := min(depth, run.end)) > run.start and not target.removed:
                     filled[target] += weight * (end - run.start)
                     if filled[target] <= (target.cache_tokens or filled[target]):
-                        held.append((end, target))
-            copies = [(end, target) for end, target in held if target.pod in open_pods]
-            for end, target in held:
-                others = [depth for depth, other in copies if other.pod != target.pod]
-                alone = min(end, max(others, default=run.start))
-                worth = chance * target.pool.prefill_work(alone, end) * target.pool.prefill_pace
-                self.loss_seconds[target.pod] += worth
-                self.holdings[target].append(Holding(int(weight * (end - run.start)), weight * worth))
-            if turn.prompt is None:
-                continue
-            if len(run.children) > 1 or sum(end == run.end for end, _ in held) > 1:
-                self.shared.append(run)
-            if not run.children and any(each.removed or each.pod not in open_pods for each in turn.served_by):
-                self.orphans.append(run)
+                        held[target] = end
+            self._price(run, held, weight)
+            if turn.prompt is not None:
+                self._find_work(run, held)
+
+    def is_open(self, target: Target) -> bool:
+        return not target.removed and target.pod in self.open_pods
+
+    def stays(self, target: Target) -> bool:
+        return self.is_open(target) and target.pod not in self.outdated_pods
+
+    def _price(self, run: Run, held: Mapping[Target, int], weight: float) -> None:
+        chance = run.chance(self.at)
+        for target, end in held.items():
+            copies = [depth for other, depth in held.items() if other.pod != target.pod and self.stays(other)]
+            alone = min(end, max(copies, default=run.start))
+            worth = chance * target.pool.prefill_work(alone, end) * target.pool.prefill_pace
+            self.loss_seconds[target.pod] += worth
+            self.holdings[target].append(Holding(int(weight * (end - run.start)), weight * worth))
+
+    def _find_work(self, run: Run, held: Mapping[Target, int]) -> None:
+        if run.is_shared:
+            self.shared.append(run)
+        if run.children or self.stays(home := run.turn.served_by[0]):
+            return
+        if not self.is_open(home) and not any(end == run.end and self.is_open(each) for each, end in held.items()):
+            self.orphans.append(run)
+        elif self.outdated_pods:
+            copied = max([end for each, end in held.items() if self.stays(each)], default=run.start)
+            self.outdated.append((home.pool.prefill_work(copied, run.end) * home.pool.prefill_pace, run))

@@ -5,28 +5,28 @@ prefill. A request that comes meanwhile waits for one step at most, and uses wha
 """
 
 import math
-from array import array
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from warmpod_indexer.prompt import Prompt
+from warmpod_indexer.scores import PodState
 from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.scaling.recent import Run, Turn
-from warmpod_router.scheduling.scaling.survey import Holding, Survey
+from warmpod_router.scheduling.scaling.survey import Holding
 from warmpod_router.scheduling.scheduler import FleetScheduler
-from warmpod_router.scheduling.state.speeds import Pool
+from warmpod_router.scheduling.state.prefix_tree import Keys
 from warmpod_router.scheduling.state.target import Booking, Target
 
 ROUTE = "/v1/completions"
-POLL_SECONDS = 0.1
-_STEP_SECONDS = 0.25
+POLL_SECONDS = 0.25
+_STEP_SECONDS = 0.5
 _LEAST_STEP_TOKENS = 256
 _REST = 1.0  # A pod with running requests rests for this many times as long as a step took.
-_LEAST_CHANCE = 0.15
-_NEW_POD_SECONDS = 1800.0
-_WAIT_FOR_NEW_POD = 5.0
+_LEAST_CHANCE = 0.3
+_AHEAD_SECONDS = 5.0  # A shorter prefill fits between two turns, so it can wait until its pod goes.
+_AHEAD_WORTH = 0.5  # The conversation may have ended by the time that its pod goes.
 _JOINING_SECONDS = 60.0
 _SHARED_PART = 0.25  # The part of a joining pod's cache that shared prefixes may take.
 _MOST_SHARED = 32
@@ -35,7 +35,8 @@ _FAILURE_SECONDS = 10.0
 _MOST_FAILURES = 3
 _MOST_JOBS, _MOST_AT_ONCE = 1024, 32
 
-Reason = Literal["handover", "shared"]
+Reason = Literal["shared", "handover", "rollout"]
+_JobKey = tuple[Run, Target | None]
 
 
 @dataclass(slots=True, eq=False)
@@ -43,13 +44,30 @@ class WarmingJob:
     run: Run
     turn: Turn
     reason: Reason
-    pool: Pool
-    since: float
     target: Target | None = None
     done: int = 0
     failures: int = 0
     is_busy: bool = False
     has_room: bool = False
+
+    @property
+    def key(self) -> _JobKey:
+        return self.run, self.target if self.reason == "shared" else None
+
+    def prompt(self) -> Prompt:
+        assert self.turn.prompt is not None
+        return replace(self.turn.prompt, tokens=self.run.prefix_ids())
+
+    def request(self, target: Target) -> Submit:
+        """A salted prompt goes only where its salt is known to hold, or other callers could hit it."""
+        assert self.turn.prompt is not None
+        request = Submit(leg=0, route=ROUTE, model=self.turn.prompt.model, max_tokens=1)
+        request.salted = request.must_isolate = bool(self.turn.prompt.salt)
+        request.is_prefill = target.prefills_only
+        return request
+
+    def move(self, target: Target | None, done: int = 0) -> None:
+        self.target, self.done, self.has_room = target, done, False
 
 
 class WarmingStep(NamedTuple):
@@ -59,7 +77,7 @@ class WarmingStep(NamedTuple):
     target: Target
     tokens: int
     booking: Booking
-    keys: "array[int] | None"
+    keys: "Keys | None"
     """Set if the target's events may not announce them."""
 
 
@@ -68,90 +86,87 @@ class Warmer:
 
     def __init__(self, scheduler: FleetScheduler) -> None:
         assert scheduler.scaling is not None
-        self._scheduler, self._ledger, self._recent = scheduler, scheduler.ledger, scheduler.scaling.recent
-        self.jobs: list[WarmingJob] = []
+        self._scheduler, self._ledger, self._planner = scheduler, scheduler.ledger, scheduler.scaling
+        self.jobs: dict[_JobKey, WarmingJob] = {}
+        """The most urgent first."""
         self.tokens: Counter[Reason] = Counter()
-        self._survey = Survey(0.0)
-        self._open: Collection[str] = ()
-        self._joined_at: dict[Target, float] = {}
-        self._ended: set[tuple[Run, Turn | Target]] = set()
+        self._targets: dict[Target, None] = {}
+        self._ended: dict[_JobKey, Turn] = {}
         self._rests_until: dict[Target, float] = {}
 
-    def plan(self, survey: Survey, open_pods: Collection[str], now: float) -> None:
-        """Finds the work in a new survey."""
-        self._survey, self._open = survey, open_pods
-        targets, is_first = [each for each in self._ledger.targets() if each.pod in open_pods], not len(self._recent)
-        self._joined_at = {each: self._joined_at.get(each, -math.inf if is_first else now) for each in targets}
+    def plan(self, now: float) -> None:
+        """Finds the work in the latest survey."""
+        survey = self._planner.survey
+        self._targets = dict.fromkeys(filter(self._can_warm, self._planner.turnover.joined_at))
         self._rests_until = {each: at for each, at in self._rests_until.items() if at > now}
-        known, jobs = {_identity(job): job for job in self.jobs}, dict[tuple[Run, Turn | Target], WarmingJob]()
-        for job in self._shared(survey, now):
-            jobs[_identity(job)] = job
-        for run in survey.orphans:
-            if run.chance(now) >= _LEAST_CHANCE:
-                jobs[run, run.turn] = WarmingJob(run, run.turn, "handover", run.turn.served_by[0].pool, now)
-        self._ended &= jobs.keys()
-        self.jobs = [known.get(key, job) for key, job in jobs.items() if key not in self._ended][:_MOST_JOBS]
+        ahead = sorted(survey.outdated, key=lambda each: -each[0] * each[1].chance(now))
+        found = [
+            *self._shared(now),
+            *[WarmingJob(run, run.turn, "handover") for run in survey.orphans],
+            *[WarmingJob(run, run.turn, "rollout") for seconds, run in ahead if seconds > _AHEAD_SECONDS],
+        ]
+        jobs = {job.key: job for job in found if job.reason == "shared" or job.run.chance(now) >= _LEAST_CHANCE}
+        self._ended = {
+            key: turn for key, turn in self._ended.items() if key in jobs and (key[1] or turn is key[0].turn)
+        }
+        before, self.jobs = self.jobs, {}
+        for key, job in jobs.items():
+            if key not in self._ended and len(self.jobs) < _MOST_JOBS:
+                self.jobs[key] = before.get(key, job)
+                self.jobs[key].reason = job.reason
 
-    def due(self, now: float) -> Iterator[tuple[WarmingJob, Prompt]]:
-        """Each job for which a target is idle, with its whole prompt."""
-        crowded = {held.best.target.pool.model for held in self._scheduler.queue.legs.values()}
-        taken = {job.target for job in self.jobs if job.is_busy}
-        idle: defaultdict[tuple[str, str], list[Target]] = defaultdict(list)
-        for target in self._joined_at:
-            if target not in taken and target.pool.model not in crowded and self._is_idle(target, now):
-                idle[target.pool.model, target.pool.role].append(target)
-        for job in list(self.jobs):
-            if job.is_busy or not (free := idle[job.pool.model, job.pool.role]) or len(taken) >= _MOST_AT_ONCE:
-                continue
-            if job.target is not None and job.target not in self._joined_at:
-                job.target, job.done, job.has_room = None, 0, False
-            if job.target is not None and job.target not in free:
-                continue
-            if not self._is_wanted(job):
+    def due(self, now: float) -> Iterator[WarmingJob]:
+        """Each job for which a target is idle."""
+        taken = {job.target for job in self.jobs.values() if job.is_busy}
+        idle: list[Target] | None = None
+        for job in [job for job in self.jobs.values() if not job.is_busy]:
+            if len(taken) >= _MOST_AT_ONCE:
+                return
+            if not self._follow(job):
                 self._end(job)
-            elif chosen := job.target or self._choose(job, free, now):
-                if (prompt := self._recent.prompt_to(job.run)) is None:
-                    self._end(job)
-                    continue
-                job.target, job.is_busy = chosen, True
-                free.remove(chosen)
-                taken.add(chosen)
-                yield job, prompt
+                continue
+            if job.target is None:
+                idle = [each for each in self._targets if self._is_idle(each, now)] if idle is None else idle
+                job.move(self._choose(job, [each for each in idle if each not in taken], now))
+            if job.target is not None and job.target not in taken and self._is_idle(job.target, now):
+                job.is_busy = True
+                taken.add(job.target)
+                yield job
 
     def start(self, job: WarmingJob, scored: Submit, now: float) -> WarmingStep | None:
         """`scored` has the keys and scores of the job's prompt. None if there is nothing to send now."""
-        job.is_busy, target, end = False, job.target, job.run.end
+        job.is_busy, target = False, job.target
         assert target is not None
         eligible, match = self._scheduler.eligible(scored), self._scheduler.match(scored)
-        if target.pod not in eligible or target.removed:
+        if scored.prompt is None or target.pod not in eligible or target.removed:
             self._fail(job, target, now)
             return None
-        own = match.candidates([target], now)[0]
+        own, end = match.candidates([target], now)[0], min(job.run.end, match.tokens)
         job.done = max(job.done, own.cached)
         # Another router may be warming it elsewhere, or a turn that this one did not see may have moved it.
-        for score in (scored.scores or ()) if job.reason == "handover" else ():
+        for score in (scored.scores or ()) if job.reason != "shared" else ():
             other = self._ledger.target(score.pod, score.rank)
-            if other in self._joined_at and other.pool.role == job.pool.role and score.pod in eligible:
-                if score.cached_tokens > job.done + _LEAST_STEP_TOKENS * (not job.has_room):
-                    job.target, job.done, job.has_room = other, score.cached_tokens, False
+            if other and score.pod in eligible and self._may_take(job, other):
+                if score.cached_tokens > job.done + _LEAST_STEP_TOKENS:
+                    job.move(other, score.cached_tokens)
                 break
         if end - job.done <= max(match.block_size, target.block_size or 0):
+            job.turn.holders[job.target or target] = end
             self._end(job)
             return None
-        if job.target is not target or not self._is_idle(target, now) or not self._is_wanted(job):
+        if job.target is not target or not self._is_idle(target, now):
             return None
         if not job.has_room and not self._reserve(job, target, now):
             self._end(job)
             return None
-        pool = target.pool
-        per_token = pool.prefill_work(job.done, job.done + 1) * target.speeds.prefill
+        per_token = target.pool.prefill_work(job.done, job.done + 1) * target.speeds.prefill
         unit = max(_LEAST_STEP_TOKENS, target.block_size or 0)
         tokens = min(end, max(job.done + unit, int(job.done + _STEP_SECONDS / per_token) // unit * unit))
-        new, work = tokens - job.done, pool.prefill_work(job.done, tokens)
+        new, work = tokens - job.done, target.pool.prefill_work(job.done, tokens)
         booking = Booking(tokens=new, new_tokens=new, work=work, stream=False, adapter=scored.adapter, sent_at=now)
         self._ledger.open_warming(target, booking, now)
         job.is_busy = True
-        return WarmingStep(job, target, tokens, booking, None if own.state == "exact" else match.keys)
+        return WarmingStep(job, target, tokens, booking, None if own.state is PodState.EXACT else match.keys)
 
     def finish(self, step: WarmingStep, served: bool, now: float) -> None:
         job, target, tokens, booking, keys = step
@@ -161,9 +176,8 @@ class Warmer:
             self._fail(job, target, now)
             return
         self.tokens[job.reason] += booking.new_tokens
-        job.done = tokens
-        if job.run.turn is job.turn:
-            job.turn.holders[target] = tokens
+        job.done, holders = tokens, job.run.turn.holders
+        holders[target] = max(tokens, holders.get(target, 0))
         if keys is not None and not target.removed:
             memory.estimate(keys[: tokens // memory.block_size], target)
         if target.running:
@@ -171,43 +185,63 @@ class Warmer:
         if tokens >= job.run.end:
             self._end(job)
 
-    def _shared(self, survey: Survey, now: float) -> Iterator[WarmingJob]:
-        """The prefixes that save the most, for each pod that has just joined."""
-        joining = [target for target, at in self._joined_at.items() if now - at < _JOINING_SECONDS]
-        ranked = sorted(survey.shared, key=lambda run: -run.uses * run.chance(now)) if joining else []
+    def _shared(self, now: float) -> Iterator[WarmingJob]:
+        """The prefixes that are used the most, for each pod that has just joined."""
+        joined_at, shared = self._planner.turnover.joined_at, self._planner.survey.shared
+        joining = [target for target in self._targets if now - joined_at[target] < _JOINING_SECONDS]
+        shared = sorted(shared, key=lambda run: -run.uses * run.chance(now)) if joining else []
         for target in joining:
             room = _SHARED_PART * (target.cache_tokens or math.inf)
-            for run in [run for run in ranked if run.turn.served_by[0].pool.model == target.pool.model][:_MOST_SHARED]:
-                if (room := room - (run.end - run.start)) >= 0:
-                    yield WarmingJob(run, run.turn, "shared", target.pool, now, target)
+            of_model = [
+                run for run in shared if run.turn.served_by and run.turn.served_by[0].pool.model == target.pool.model
+            ]
+            for run in of_model[:_MOST_SHARED]:
+                if run.end - run.start <= room:
+                    room -= run.end - run.start
+                    yield WarmingJob(run, run.turn, "shared", target)
+
+    def _follow(self, job: WarmingJob) -> bool:
+        """Brings a job up to date with its conversation and the fleet. False if it is no longer needed."""
+        run = job.run
+        if run not in self._planner.recent or run.turn.prompt is None or not run.has_ids:
+            return False
+        if job.reason == "shared":
+            job.turn = run.turn
+            return job.target in self._targets
+        if run.turn is not job.turn and run.turn.served_by:
+            if job.reason == "handover" or self._planner.survey.stays(run.turn.served_by[0]):
+                return False
+            job.turn = run.turn
+        if job.target is not None and not self._may_take(job, job.target):
+            job.move(None)
+        return bool(job.turn.served_by)
+
+    def _can_warm(self, target: Target) -> bool:
+        """A slot holds one conversation, and some pods take only the legs of split requests."""
+        return target not in self._ledger.memory.slots and not (target.transfer and target.transfer.is_required)
+
+    def _may_take(self, job: WarmingJob, target: Target) -> bool:
+        return target in self._targets and (job.reason == "handover" or self._planner.survey.stays(target))
 
     def _is_idle(self, target: Target, now: float) -> bool:
+        if target.removed or self._rests_until.get(target, now) > now or self._scheduler.queue.is_awaited(target):
+            return False
         target.settle(now)
         if target.queue or target.busy_until > now or (target.engine and target.engine.waiting):
             return False
-        has_seat = not target.max_running or target.running < target.max_running
-        return has_seat and self._rests_until.get(target, now) <= now and target not in self._ledger.memory.slots
-
-    def _is_wanted(self, job: WarmingJob) -> bool:
-        if job.reason == "shared":
-            return job.run in self._recent and job.target is not None
-        return job.run in self._recent and job.run.turn is job.turn
+        return not target.max_running or target.running < target.max_running
 
     def _choose(self, job: WarmingJob, idle: list[Target], now: float) -> Target | None:
-        """In a rolling update an old pod is soon to leave as well, so a new one is worth a short wait."""
-        named = job.turn.prompt
-        eligible = self._scheduler.eligible(request_for(named)) if named else ()
-        fitting = [each for each in idle if each.pod in eligible and self._fits(job, each, now)]
-        new = [each for each in fitting if now - self._joined_at[each] < _NEW_POD_SECONDS]
-        if not new and now - job.since < _WAIT_FOR_NEW_POD and now - max(self._joined_at.values()) < _NEW_POD_SECONDS:
-            return None
-        return min(new or fitting, key=lambda each: (each.running, self._worth_held(each)), default=None)
-
-    def _worth_held(self, target: Target) -> float:
-        return sum([holding.worth for holding in self._survey.holdings[target]])
+        """A pod that stays is best, as the conversation then moves only once."""
+        idle, survey = [each for each in idle if self._may_take(job, each)], self._planner.survey
+        eligible = self._scheduler.eligible(job.request(job.turn.served_by[0])) if idle else ()
+        idle = [each for each in idle if each.pod in eligible]
+        idle.sort(key=lambda each: (not survey.stays(each), each.running, survey.loss_seconds.get(each.pod, 0.0)))
+        return next((each for each in idle if self._fits(job, each, now)), None)
 
     def _worth(self, job: WarmingJob, target: Target, now: float) -> float:
-        return job.run.chance(now) * target.pool.prefill_work(job.done, job.run.end) * target.pool.prefill_pace
+        seconds = target.pool.prefill_work(job.done, job.run.end) * target.pool.prefill_pace
+        return seconds * job.run.chance(now) * (_AHEAD_WORTH if job.reason == "rollout" else 1)
 
     def _fits(self, job: WarmingJob, target: Target, now: float) -> bool:
         """Whether what the job would evict, which is the target's least recently used, is worth less."""
@@ -217,7 +251,7 @@ class Warmer:
         if room < (target.engine.kv_usage * target.cache_tokens if target.engine else target.pinned_tokens):
             return False
         evicted = 0.0
-        for holding in self._survey.holdings[target]:
+        for holding in self._planner.survey.holdings[target]:
             room -= holding.tokens
             evicted += holding.worth if room < 0 else 0.0
         return evicted <= self._worth(job, target, now)
@@ -225,7 +259,8 @@ class Warmer:
     def _reserve(self, job: WarmingJob, target: Target, now: float) -> bool:
         job.has_room = self._fits(job, target, now)
         if job.has_room:
-            self._survey.holdings[target].insert(0, Holding(job.run.end - job.done, self._worth(job, target, now)))
+            holding = Holding(job.run.end - job.done, self._worth(job, target, now))
+            self._planner.survey.holdings[target].insert(0, holding)
         return job.has_room
 
     def _fail(self, job: WarmingJob, target: Target, now: float) -> None:
@@ -234,19 +269,9 @@ class Warmer:
         if job.failures >= _MOST_FAILURES or job.reason == "shared":
             self._end(job)
         else:
-            job.target, job.done, job.has_room = None, 0, False
+            job.move(None)
 
     def _end(self, job: WarmingJob) -> None:
-        if job in self.jobs:
-            self.jobs.remove(job)
-        self._ended.add(_identity(job))
-
-
-def request_for(prompt: Prompt) -> Submit:
-    """A salted prompt goes only where its salt is known to hold, or other callers could hit it."""
-    salted = bool(prompt.salt)
-    return Submit(leg=0, route=ROUTE, model=prompt.model, salted=salted, must_isolate=salted, max_tokens=1)
-
-
-def _identity(job: WarmingJob) -> tuple[Run, Turn | Target]:
-    return job.run, job.target if job.reason == "shared" and job.target else job.turn
+        if self.jobs.get(job.key) is job:
+            del self.jobs[job.key]
+            self._ended[job.key] = job.turn
