@@ -36,6 +36,7 @@ from warmpod_router.lifecycle.prompts import BLOCK_SIZE, PromptReader
 from warmpod_router.live.adapters import AdapterLoader
 from warmpod_router.live.arrivals import PodArrivals
 from warmpod_router.live.capture import Capture
+from warmpod_router.live.deletion_costs import DeletionCostWriter
 from warmpod_router.live.draining import DrainReporter
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.eligibility import Eligibility
@@ -44,9 +45,11 @@ from warmpod_router.live.metrics import FleetMetrics
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.live.peers import PeerRouters
+from warmpod_router.live.scaling import ScalingReporter
 from warmpod_router.live.scores import PromptScorer
 from warmpod_router.live.service import Keeper, SchedulerService
 from warmpod_router.live.tenant_admission import TenantAdmission
+from warmpod_router.live.warming import WarmingSender
 from warmpod_router.processes.counts import SharedCounts
 from warmpod_router.processes.metrics import RouterRegistry
 from warmpod_router.processes.supervisor import Supervisor
@@ -116,6 +119,11 @@ class Router:
         driver, tenants = self.service.driver, self.service.tenants
         for part in (driver, self.service.prompts.membership, DrainReporter(fleet, self.scheduler.ledger, registry)):
             self._tasks.start(part.run())
+        self._tasks.start((scaling := self.service.scaling).run())
+        if settings.warm:
+            self._tasks.start(WarmingSender(driver, scaling, fleet, self.scorer, registry).run())
+        if settings.pod_deletion_cost:
+            self._tasks.start(DeletionCostWriter(settings, scaling, registry).run())
         if settings.redis:
             self._tasks.start(PeerRouters(settings, driver, tenants.limiter, tenants.named, registry).run())
         if indexer is not None and settings.grpc:
@@ -170,7 +178,8 @@ class Router:
             tenants.in_flight_by_label,
             self.reloader,
         )
-        keepers: list[Keeper] = [lambda ended, _: board.record(ended.past)]
+        scaling = ScalingReporter(scheduler, fleet, settings, registry)
+        keepers: list[Keeper] = [lambda ended, _: board.record(ended.past), scaling.request_ended]
         if captured:
             capture = Capture(captured, self.models, scheduler.ledger, registry)
             keepers.append(capture.add)
@@ -178,7 +187,8 @@ class Router:
         self.service: SchedulerService = SchedulerService(
             fleet=fleet,
             models=self.models,
-            arrivals=PodArrivals(fleet, self.models),
+            arrivals=PodArrivals(fleet, self.models, scaling, settings),
+            scaling=scaling,
             adapters=AdapterLoader(fleet, self.models, scheduler, self._tasks, registry),
             scorer=scorer,
             prompts=PromptScorer(scorer, membership),

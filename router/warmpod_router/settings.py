@@ -56,6 +56,13 @@ class RouterSettings(RemoteSettings, IndexingSettings):
         "An adapter to load on a pod when it is asked for. With several base models, add ,model=BASE.",
         "reloads",
     ] = ()
+    wait_for_pods: Annotated[float, "Seconds to hold a request whose model has no pod, while one is started."] = 0.0
+    warm: Annotated[
+        bool, "Hand caches over when pods leave or join. Keeps up to --max-buffered-bytes more, of prompts' token ids."
+    ] = False
+    pod_deletion_cost: Annotated[
+        bool, "Annotate the pods of --selector, so that Kubernetes removes the coldest first. Needs patch on pods."
+    ] = False
     ext_proc: Annotated[Address | None, "Also be an Envoy gateway's endpoint picker, on this address."] = None
     ext_proc_fallbacks: Annotated[int, "How many next-best pods to name to the gateway, after the chosen one."] = 0
     ext_proc_token_file: Annotated[Path | None, "File of bearer tokens. The gateway must then show one."] = None
@@ -98,6 +105,8 @@ class RouterSettings(RemoteSettings, IndexingSettings):
         for name, count in Counter(source.name for source in set(self.adapter_source)).items():
             if count > 1:
                 raise UsageError(f"--adapter-source {name} is given twice, with different paths or models")
+        if self.pod_deletion_cost and not self.selector:
+            raise UsageError("--pod-deletion-cost annotates Kubernetes pods, so it needs --selector")
         if (self.ext_proc_token_file or self.ext_proc_client_ca_file) and not self.ext_proc:
             raise UsageError("--ext-proc-token-file and --ext-proc-client-ca-file need --ext-proc")
         if self.ext_proc_client_ca_file and not self.tls_cert_file:

@@ -14,8 +14,9 @@ import yaml
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 from lightkube.config.models import NameValue, UserExec
 from lightkube.generic_resource import create_namespaced_resource
+from lightkube.types import PatchType
 
-from warmpod_indexer.discovery.pod_objects import PodObject, ReadyPods
+from warmpod_indexer.discovery.pod_objects import DELETION_COST, PodObject, ReadyPods
 from warmpod_indexer.discovery.settings import DiscoverySettings
 from warmpod_indexer.pods import PodSpec
 from warmpod_proto.runtime.errors import UsageError
@@ -29,6 +30,7 @@ SERVICE_ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 WATCH_SECONDS = 60.0
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.2, 10.0
 _PAGE_SIZE = 250
+_PATCH_SECONDS = 10.0
 # A report costs time for every pod, so the changes of a burst share one.
 _GATHER_SECONDS = 0.05
 
@@ -65,6 +67,27 @@ class PodWatch:
             if self._coming_report:
                 self._coming_report.cancel()
             await self._client.close()
+
+    def deletion_costs(self) -> dict[str, int]:
+        """By the id of each ready pod. Kubernetes takes a missing annotation for 0."""
+        return {pod: reference.deletion_cost for pod, reference in self._pods.references().items()}
+
+    async def set_deletion_cost(self, pod: str, cost: int) -> bool:
+        """Returns False after a failure, which is logged. A pod that has gone meanwhile is none."""
+        if (reference := self._pods.references().get(pod)) is None:
+            return True
+        # With the UID, a later pod of the same name is left alone.
+        patch = {"metadata": {"uid": reference.uid, "annotations": {DELETION_COST: str(cost)}}}
+        try:
+            async with asyncio.timeout(_PATCH_SECONDS):
+                await self._client.patch(_PODS, reference.name, patch, patch_type=PatchType.MERGE)
+        except Exception as error:
+            if (status := _status_of(error)) == 403:
+                log.warning("Grant this account patch on pods in namespace %s: %s", self._client.namespace, error)
+            elif status != 404:
+                log.warning("Cannot set the deletion cost of pod %s: %s", reference.name, _text_of(error))
+            return status == 404
+        return True
 
     async def _list(self) -> None:
         listing = self._client.list(_PODS, labels=self._labels, chunk_size=_PAGE_SIZE)

@@ -1,6 +1,8 @@
 """Turns Kubernetes Pod objects into the set of pods that can take requests. No I/O."""
 
 import ipaddress
+import re
+from typing import NamedTuple
 
 import msgspec
 
@@ -11,6 +13,8 @@ from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_proto.runtime.settings import SWITCHES
 
 log = ThrottledLog(__name__)
+
+DELETION_COST = "controller.kubernetes.io/pod-deletion-cost"
 
 # The values of the label llm-d.ai/role. A pod that only encodes media serves no request.
 _LLM_D_ROLES: dict[str, Role | None] = {
@@ -58,19 +62,31 @@ class PodObject(msgspec.Struct):
         )
 
 
+class PodReference(NamedTuple):
+    name: str
+    uid: str
+    deletion_cost: int
+
+
 class ReadyPods:
     """The ready pods among those that a watch has reported."""
 
     def __init__(self, settings: DiscoverySettings) -> None:
         self._settings = settings
         self._by_uid: dict[str, tuple[str, PodSpec]] = {}
+        self._references: dict[str, PodReference] = {}
 
     def update(self, pod: PodObject, *, deleted: bool = False) -> bool:
         """Returns whether anything changed."""
         uid = pod.metadata.uid
         spec = self._spec_of(pod) if pod.takes_requests and not deleted else None
         if spec is None:
+            self._references.pop(uid, None)
             return self._by_uid.pop(uid, None) is not None
+        cost = pod.metadata.annotations.get(DELETION_COST, "")
+        self._references[uid] = PodReference(
+            pod.metadata.name, uid, int(cost) if re.fullmatch(r"-?\d{1,10}", cost) else 0
+        )
         entry = (pod.metadata.creation_timestamp, spec)
         changed = self._by_uid.get(uid) != entry
         self._by_uid[uid] = entry
@@ -80,6 +96,10 @@ class ReadyPods:
         """One pod per address. A pod on a lost node stays Ready for a while after its IP went to a newer one."""
         oldest_first = sorted(self._by_uid.values(), key=lambda entry: entry[0])
         return list({spec.address: spec for _, spec in oldest_first}.values())
+
+    def references(self) -> dict[str, PodReference]:
+        """By the pod's id in the fleet."""
+        return {spec.id: self._references[spec.instance] for spec in self.specs()}
 
     def _spec_of(self, pod: PodObject) -> PodSpec | None:
         try:

@@ -19,12 +19,11 @@ from warmpod_router.lifecycle.verdict import Failure, Verdict, judge_status
 from warmpod_router.live.records import CLIENT_LEFT as CLIENT_LEFT
 from warmpod_router.live.records import PastLeg, PastRequest, RequestRecord
 from warmpod_router.protocol.events import EventStream, document_error_status
-from warmpod_router.protocol.routes import BodyKind, Route
+from warmpod_router.protocol.routes import RANK_HEADER, BodyKind, Route
 from warmpod_router.scheduling.messages import Assignment, Submit, Usage
 from warmpod_router.tenants.usage import UsedTokens
 
 REQUEST_ID_HEADER = "x-request-id"
-RANK_HEADER = "x-data-parallel-rank"
 LONGEST_DOCUMENT_BYTES = 4 * 2**20
 """How much of an answer that is not streamed is kept."""
 

@@ -16,14 +16,14 @@ from warmpod_proto.runtime.content_encoding import body_too_large, decoded_body
 from warmpod_proto.runtime.errors import missing_model, model_not_found
 from warmpod_router.lifecycle.aliasing import AliasResolver, set_model
 from warmpod_router.lifecycle.authenticator import KEY_HEADERS
-from warmpod_router.lifecycle.context import RANK_HEADER, Exchange, RequestContext
+from warmpod_router.lifecycle.context import Exchange, RequestContext
 from warmpod_router.lifecycle.roles import decide_may_split, remove_own_transfer
 from warmpod_router.lifecycle.watchdog import Watch
 from warmpod_router.live.link import AwaitFirstChecks, AwaitModel, FindResponse, SchedulerLink
 from warmpod_router.live.models import ModelDirectory
 from warmpod_router.protocol import bodies
 from warmpod_router.protocol.conversations import conversation_of
-from warmpod_router.protocol.routes import RESPONSES, BodyKind
+from warmpod_router.protocol.routes import RANK_HEADER, RESPONSES, BodyKind
 from warmpod_router.settings import RouterSettings
 
 _BYTES_PER_TOKEN = 4

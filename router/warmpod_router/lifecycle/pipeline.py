@@ -21,9 +21,9 @@ from warmpod_router.lifecycle.prompts import PromptReader, next_stage
 from warmpod_router.lifecycle.split import SplitSender, retry_after_split
 from warmpod_router.lifecycle.verdict import Verdict, stalled_client
 from warmpod_router.lifecycle.watchdog import Stalled, Watchdog
-from warmpod_router.live.link import AskPodRecord, Schedule, SchedulerLink
+from warmpod_router.live.link import AskPodRecord, AwaitModel, Schedule, SchedulerLink
 from warmpod_router.protocol import cors
-from warmpod_router.protocol.errors import held_too_long
+from warmpod_router.protocol.errors import NO_POD, held_too_long
 from warmpod_router.protocol.routes import BodyKind, Route
 from warmpod_router.scheduling.messages import Submit
 from warmpod_router.scheduling.scheduler import Eligible
@@ -60,11 +60,7 @@ class Pipeline:
             with self.watchdog.watch() as watch:
                 await intake.read(context, exchange, watch)
                 await self.admission.wait_for_cpu()
-                with self.outcomes.deciding(context):
-                    async with intake.room_to_parse(context):
-                        await self.prompts.tokenize(context, await intake.parse(context, exchange.headers))
-                    await self.prompts.key(context)
-                    await self._schedule(context, context.request, exchange)
+                await (self._decide_with_pods if self.settings.wait_for_pods else self._decide)(context, exchange)
             leg = await self._send(context, exchange)
             await exchange.relay(context, leg)
         except (ApiError, Stalled) as error:
@@ -92,6 +88,33 @@ class Pipeline:
         context = RequestContext(name, next(self.numbers), route, span, Reservation(self.budget))
         context.cors_headers = cors.answer_headers(self.settings.cors_origin, exchange.headers)
         return context
+
+    async def _decide(self, context: RequestContext, exchange: Exchange) -> None:
+        """From a whole body to its first leg."""
+        with self.outcomes.deciding(context):
+            async with self.intake.room_to_parse(context):
+                await self.prompts.tokenize(context, await self.intake.parse(context, exchange.headers))
+            await self.prompts.key(context)
+            await self._schedule(context, context.request, exchange)
+
+    async def _decide_with_pods(self, context: RequestContext, exchange: Exchange) -> None:
+        """A request that finds no pod waits for one, and starts again: how it is read depends on its pods."""
+        body, body_hash, request = context.body, context.body_hash, replace(context.request)
+        try:
+            return await self._decide(context, exchange)
+        except ApiError as error:
+            if error.code != NO_POD:
+                raise
+            _free_frames(error)
+        context.body, context.body_hash, context.scored_at = body, body_hash, None
+        context.memory.resize(len(body))
+        started = time.monotonic()
+        try:
+            await self.scheduler.await_model(AwaitModel(context.number, context.request.model, is_held=True))
+        finally:
+            context.held_seconds += time.monotonic() - started
+        context.request = request
+        return await self._decide(context, exchange)
 
     async def _schedule(self, context: RequestContext, request: Submit, exchange: Exchange) -> None:
         """Adds a leg, which ends the one before it, or raises `ApiError`."""

@@ -32,6 +32,8 @@ class AwaitModel(LinkMessage):
 
     request: int
     model: str | None
+    is_held: bool = False
+    """Whether to wait for as long as `--wait-for-pods` allows."""
 
 
 class AwaitFirstChecks(LinkMessage):

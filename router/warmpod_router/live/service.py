@@ -21,6 +21,7 @@ from warmpod_router.live.outliers import OutlierDetector
 from warmpod_router.live.predictions import PredictionChecker
 from warmpod_router.live.records import CLIENT_LEFT
 from warmpod_router.live.responses import ResponseDirectory
+from warmpod_router.live.scaling import ScalingReporter
 from warmpod_router.live.scores import PromptScorer
 from warmpod_router.live.tenant_admission import TenantAdmission
 from warmpod_router.protocol.errors import lost_place, queue_full
@@ -54,6 +55,7 @@ class SchedulerService:
     fleet: Fleet
     models: ModelDirectory
     arrivals: PodArrivals
+    scaling: ScalingReporter
     adapters: AdapterLoader
     scorer: Scorer
     prompts: PromptScorer
@@ -93,10 +95,14 @@ class SchedulerService:
         await self.arrivals.await_first_checks()
 
     async def await_model(self, question: link.AwaitModel) -> None:
-        if source := self.models.adapter_sources.get(question.model or ""):
+        source = self.models.adapter_sources.get(question.model or "")
+        if question.is_held:
+            self._forget(question.request)  # Its scores are of pods that are gone.
+            return await self.arrivals.await_pods(self.adapters.base_of(source) if source else question.model)
+        if source:
             await self.arrivals.await_model(self.adapters.base_of(source))
             await self.adapters.ensure(source, Submit(leg=0, model=source.name, adapter=source.name))
-        await self.arrivals.await_model(question.model)
+        return await self.arrivals.await_model(question.model)
 
     async def schedule(self, question: link.Schedule) -> link.Scheduled:
         if (source := self.models.adapter_sources.get(question.leg.model or "")) is None:
@@ -142,7 +148,7 @@ class SchedulerService:
         for request in [request for request in self.tenants.admitted if request in numbers]:
             self.tenants.release(link.Released(request, None))
         for request in [request for request in self._requests if request in numbers]:
-            self.kept_bytes -= self._requests.pop(request).kept_bytes
+            self._forget(request)
 
     async def _score(self, question: link.Schedule) -> _ScoredRequest:
         leg, prompts, question.prompts = question.leg, question.prompts, []
@@ -159,6 +165,14 @@ class SchedulerService:
         # The ids serve only to heal a pod that is not exact, and to see the prefill of a whole answer end.
         needs_ids = not leg.stream or any([score.state is not PodState.EXACT for score in leg.scores or ()])  # noqa: C419
         self._keep(request, prompts if needs_ids else [])
+        if prompts:
+            self.scaling.submitting(leg.leg, prompts[0][0])
+        return request
+
+    def _forget(self, number: int) -> _ScoredRequest | None:
+        if request := self._requests.pop(number, None):
+            self.kept_bytes -= request.kept_bytes
+            request.prompts = []
         return request
 
     def _keep(self, request: _ScoredRequest, prompts: GroupPrompts) -> None:
@@ -190,9 +204,7 @@ class SchedulerService:
             self.fleet.report_failure(report.pod, down=report.pod_is_down)
 
     def _request_ended(self, ended: link.RequestEnded) -> None:
-        if request := self._requests.pop(ended.request, None):
-            self.kept_bytes -= request.kept_bytes
-            request.prompts = []
+        request = self._forget(ended.request)
         if ended.tenant is not None:
             record, has_legs = ended.past.record, bool(ended.past.legs)
             # One front end cannot tell which of the tenants that the file does not list have a label.

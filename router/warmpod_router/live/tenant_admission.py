@@ -53,7 +53,7 @@ class TenantAdmission:
         """Raises 429. The rest of the request's tokens are charged when it ends."""
         admitted = self.admitted[request]
         admitted.model = model or ""
-        if (tenant := admitted.tenant).tokens_per_minute:
+        if (tenant := admitted.tenant).tokens_per_minute and not admitted.charged_tokens:
             self.limiter.check_tokens(tenant, tokens)
             self.limiter.spend(tenant, tokens)
             admitted.charged_tokens = tokens

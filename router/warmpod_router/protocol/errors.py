@@ -6,15 +6,22 @@ import msgspec
 
 from warmpod_proto.runtime.errors import ApiError
 
+NO_POD = "no_pod"
+
 
 def no_pod(model: str | None, *, is_drained: bool = False) -> ApiError:
     problem = f"No healthy pod {f'serves {model[:200]!r}' if model else 'is available'}"
-    return try_later(503, "no_pod", f"{problem}, but for those that are draining." if is_drained else f"{problem}.")
+    return try_later(503, NO_POD, f"{problem}, but for those that are draining." if is_drained else f"{problem}.")
+
+
+def no_pod_in_time(model: str | None, seconds: float) -> ApiError:
+    pod = f"pod for {model[:200]!r}" if model else "pod"
+    return try_later(503, NO_POD, f"No {pod} became ready in {seconds:g} s (--wait-for-pods).")
 
 
 def no_pod_of_role(model: str | None, role: str) -> ApiError:
     pods = f"pods of {model[:200]!r}" if model else "pods"
-    return try_later(503, "no_pod", f"The {pods} cannot serve this request without a {role} pod, and none can take it.")
+    return try_later(503, NO_POD, f"The {pods} cannot serve this request without a {role} pod, and none can take it.")
 
 
 def isolation_unavailable(model: str | None, route: str, engines: Iterable[str]) -> ApiError:

@@ -28,6 +28,7 @@ class Route(NamedTuple):
     response_id: str | None = None
 
 
+RANK_HEADER = "x-data-parallel-rank"
 MODELS, HEALTH, RESPONSES = "/v1/models", "/health", "/v1/responses"
 _WITH_PROMPT = ("/v1/chat/completions", "/v1/completions", RESPONSES, "/v1/messages", "/generate")
 _BY_LOAD = (
