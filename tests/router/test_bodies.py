@@ -100,3 +100,8 @@ def test_a_stream_is_passed_on_in_whole_events_however_it_is_cut(cuts, newline):
 def test_an_event_without_end_is_not_held_for_ever():
     events = EventStream()
     assert sum(len(events.feed(b"x" * 2**16)) for _ in range(64)) >= 3 * 2**20
+
+
+def test_transfer_parameters_among_vllms_extra_arguments_are_removed():
+    body = json.dumps({"vllm_xargs": {"kv_transfer_params": "x", "ec_transfer_params": 1, "kept": 1}}).encode()
+    assert json.loads(edited(body, None)[0]) == {"vllm_xargs": {"kept": 1}}

@@ -28,7 +28,7 @@ ENGINES: tuple[type[Engine], ...] = (Vllm, Sglang, LlamaCpp, WarmpodWorker)
 PRIORITY_HEADERS = tuple({engine.priority_header for engine in ENGINES if engine.priority_header})
 IDENTIFYING_PAGES = ("/metrics", "/kv_event_sources", "/server_info")
 """What `by_pages` goes by."""
-STRIPPED_OPTIONS = {field: option for engine in ENGINES for field, option in engine.stripped_options.items()}
+STRIPPED_OPTIONS = {field: names for engine in ENGINES for field, names in engine.stripped_options.items()}
 TRANSFER_FIELDS = frozenset(field for engine in ENGINES for field in engine.transfer_fields)
 TRANSFER_HEADERS = frozenset(header for engine in ENGINES for header in engine.transfer_headers)
 

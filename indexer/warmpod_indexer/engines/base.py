@@ -82,8 +82,8 @@ class Engine:
     """False if no setting makes it publish KV events."""
     event_delay_steps: ClassVar[int] = 0
     """How many decode steps a change to its cache can wait before it is published."""
-    stripped_options: ClassVar[Mapping[str, str]] = {}
-    """Request options that would corrupt its events: the name of each, by the field that holds it."""
+    stripped_options: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """Request options that would corrupt its events or its state: their names, by the field that holds them."""
     transfer_fields: ClassVar[tuple[str, ...]] = ()
     """The fields of a body that name another pod to dial. On a fleet with roles, only the router may set them."""
     transfer_headers: ClassVar[tuple[str, ...]] = ()

@@ -169,9 +169,12 @@ class Vllm(Engine):
     owner = "vllm"
     pages: ClassVar[tuple[str, ...]] = ("/version", "/kv_event_sources", "/metrics")
     metrics = _METRICS
-    # Set to `full`, it announces cached blocks again with no second removal, so an index would list them for ever.
-    stripped_options: ClassVar[Mapping[str, str]] = {"vllm_xargs": "kv_cache_report_mode"}
     transfer_fields = (_PARAMS, "ec_transfer_params")
+    # With the mode `full`, it announces cached blocks again with no second removal, so an index would list them for
+    # ever. Transfer parameters in this field reach the connector unchecked, and are never the object that it expects.
+    stripped_options: ClassVar[Mapping[str, tuple[str, ...]]] = {
+        "vllm_xargs": ("kv_cache_report_mode", *transfer_fields)
+    }
     bootstrap_path = "/query"
     adapter_routes = AdapterRoutes(
         "/v1/load_lora_adapter",

@@ -69,11 +69,11 @@ def _changed(body: bytes, fields: dict[str, msgspec.Raw], changes: Mapping[str, 
 
 def _without_stripped_options(fields: dict[str, msgspec.Raw]) -> dict[str, object]:
     changes: dict[str, object] = {}
-    for field, option in STRIPPED_OPTIONS.items():
+    for field, names in STRIPPED_OPTIONS.items():
         with contextlib.suppress(ValueError):
             options = _decode_fields(fields.get(field, b"{}"))
-            if options.pop(option, None) is not None:
-                changes[field] = options
+            if not options.keys().isdisjoint(names):
+                changes[field] = {name: value for name, value in options.items() if name not in names}
     return changes
 
 
