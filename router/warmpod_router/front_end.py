@@ -133,7 +133,7 @@ class FrontEnd:
     async def _open_inference_port(self) -> None:
         settings = self.settings
         upstream = Upstream(settings.connect_timeout)
-        self._stack.push_async_callback(upstream.close)
+        self.tasks.start(upstream.run())
         proxy = Proxy(self.fleet, self.pipeline, upstream)
         server = InferenceServer(proxy.handle, self.pipeline.budget, settings.client_timeout, self.fleet.pods)
         self.tasks.start(server.run())

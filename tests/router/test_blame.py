@@ -29,6 +29,7 @@ from tests.support.scripted_pods import (
     stream,
 )
 from warmpod_router.lifecycle import admission, verdict
+from warmpod_router.proxy import upstream
 
 
 def event(payload, name=None):
@@ -264,15 +265,14 @@ async def test_behind_a_gateway_a_broken_pod_is_ejected_without_retries(kind, bo
 
 
 async def test_a_connect_timer_that_the_routers_own_backlog_ran_out_blames_no_pod(monkeypatch):
-    connect = aiohttp.TCPConnector._create_connection
+    connect = upstream.start_connection
 
     async def behind_a_backlog(*arguments, **options):
-        if arguments[1].method == "POST" and "x-request-id" in arguments[1].headers:
-            time.sleep(0.4)
+        time.sleep(0.4)
         return await connect(*arguments, **options)
 
     async with rig(connect_timeout=0.2) as it:
-        monkeypatch.setattr(aiohttp.TCPConnector, "_create_connection", behind_a_backlog)
+        monkeypatch.setattr(upstream, "start_connection", behind_a_backlog)
         assert await it.refusal(chat()) == (429, "router_overloaded")
         assert await it.metric("router_failures_total") == 0
 

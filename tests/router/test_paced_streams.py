@@ -77,7 +77,6 @@ async def test_streams_pass_whole_or_end_in_an_error_and_connections_serve_again
 
 
 async def test_paced_tokens_take_the_shortcut_past_aiohttps_writer(monkeypatch):
-    """This fails if aiohttp no longer parses a read at once, on which the shortcut rests."""
     gates, written, write = [asyncio.Event() for _ in range(5)], [], web.StreamResponse.write
 
     async def spy(response, data):

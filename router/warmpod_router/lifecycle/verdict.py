@@ -2,9 +2,9 @@
 
 import errno
 import os
+import socket
+import ssl
 from enum import Enum, auto
-
-import aiohttp
 
 from warmpod_indexer.engines import Engine
 from warmpod_proto.runtime.connections import is_local_limit
@@ -40,6 +40,10 @@ class Failure(Exception):
         """Whether to eject the pod without waiting for a health check."""
 
 
+class CannotConnect(Exception):
+    """No connection to a pod was made. Its `__cause__` tells why."""
+
+
 def judge_status(status: int, body: bytes, engine: Engine, adapter: str | None) -> Failure | None:
     if status < 300:
         return None
@@ -61,9 +65,10 @@ def judge_silence(seconds: float, expected_seconds: float, stream: bool) -> Fail
 
 
 def judge_error(error: BaseException, *, router_lagged: bool = False) -> Failure:
-    if is_local_limit(error):
+    cause = error.__cause__ if isinstance(error, CannotConnect) else None
+    if is_local_limit(cause or error):
         return Failure(Verdict.ABORTED, "overload", out_of_descriptors())
-    if router_lagged and isinstance(error, aiohttp.ConnectionTimeoutError):
+    if router_lagged and isinstance(cause, TimeoutError):
         return Failure(Verdict.ABORTED, "overload", out_of_cpu())
     if isinstance(error, Stalled):
         if error.cause is Stall.SHUTDOWN:
@@ -72,8 +77,8 @@ def judge_error(error: BaseException, *, router_lagged: bool = False) -> Failure
             return unreachable("it is shutting down")
         silence = "has stopped responding" if error.cause is Stall.FROZEN else f"sent nothing for {error.seconds:g} s"
         return Failure(Verdict.FAULT, error.cause.value, ApiError(504, f"The pod {silence}.", code="pod_timeout"))
-    if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-        return unreachable(_cause(error), pod_is_down=getattr(error, "errno", None) in _NOBODY_THERE)
+    if cause is not None:
+        return unreachable(_in_words(cause), pod_is_down=getattr(cause, "errno", None) in _NOBODY_THERE)
     return Failure(Verdict.FAULT, "broken", ApiError(502, "The connection to the pod broke.", code="pod_disconnected"))
 
 
@@ -91,11 +96,11 @@ def stalled_client(stall: Stalled) -> ApiError:
     return ApiError(408, f"No more of the body came for {stall.seconds:g} s.", code="client_timeout")
 
 
-def _cause(error: aiohttp.ClientConnectorError | TimeoutError) -> str:
+def _in_words(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return "timed out"
-    if isinstance(error, aiohttp.ClientSSLError):
+    if isinstance(error, ssl.SSLError):
         return "TLS failed"
-    if isinstance(error, aiohttp.ClientConnectorDNSError) or not error.errno:
+    if isinstance(error, socket.gaierror) or not isinstance(error, OSError) or not error.errno:
         return "its address is not usable"
     return os.strerror(error.errno).lower()
