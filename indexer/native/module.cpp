@@ -113,6 +113,26 @@ nb::list cut_text(const nb::str& text, const std::vector<nb::str>& given, u32 sh
     }
 }
 
+std::optional<size_t> count_values(nb::handle value, u32 max_depth) {
+    const bool is_dict = PyDict_CheckExact(value.ptr());
+    if (!is_dict && !PyList_CheckExact(value.ptr())) return 0;
+    if (!max_depth) return std::nullopt;
+    size_t count = 0;
+    const auto add = [&](nb::handle member) {
+        const auto within = count_values(member, max_depth - 1);
+        count += 1 + within.value_or(0);
+        return within.has_value();
+    };
+    if (is_dict) {
+        for (auto [_, member] : nb::borrow<nb::dict>(value))
+            if (!add(member)) return std::nullopt;
+    } else {
+        for (nb::handle member : nb::borrow<nb::list>(value))
+            if (!add(member)) return std::nullopt;
+    }
+    return count;
+}
+
 nb::tuple split(nb::handle payload) {
     const Buffer buffer(payload);
     const Batch batch = split_batch(buffer.bytes());
@@ -185,6 +205,7 @@ NB_MODULE(_native, module) {
     module.def("parse_ids", parse_ids);
     module.def("cut_ids", cut_ids);
     module.def("cut_text", cut_text);
+    module.def("count_values", count_values, "value"_a.none(), "max_depth"_a);
     module.def("split_batch", split);
     module.def("key_of", key_of);
     module.def("keys_of", keys_of);

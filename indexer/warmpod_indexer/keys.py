@@ -6,6 +6,7 @@ a picture) is a label, which is mixed into the chain ahead of the block where it
 
 from array import array
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 import msgspec
@@ -30,6 +31,7 @@ def _utf8(text: str) -> bytes:
     return text.encode(errors="surrogatepass")
 
 
+@lru_cache(maxsize=256)
 def root_key(base_model: str, adapter: str | None, revision: str = "") -> int:
     """Where a chain starts. `revision` tells apart the weights that have gone by one adapter's name."""
     fields = (_utf8(base_model), None if adapter is None else _utf8(adapter), _utf8(revision))
@@ -69,9 +71,16 @@ def block_keys(
     return b"".join([*pieces, kernel.chain(parent, ids[start:], size, lookahead)])
 
 
+def packed_keys(prompt: Prompt, root: int, block_size: int, lookahead: int = 0) -> bytes:
+    """A router and its index mostly want the same keys, which are then made once."""
+    if (keys := prompt.keys.get(kind := (root, block_size, lookahead))) is None:
+        keys = prompt.keys[kind] = block_keys(root, prompt.tokens, prompt_labels(prompt), block_size, lookahead)
+    return keys
+
+
 def prompt_keys(prompt: Prompt, base_model: str, adapter: str | None, block_size: int) -> "array[int]":
     """A key for each whole block of `prompt`."""
-    return array("Q", block_keys(root_key(base_model, adapter), prompt.tokens, prompt_labels(prompt), block_size))
+    return array("Q", packed_keys(prompt, root_key(base_model, adapter), block_size))
 
 
 def words(packed: bytes) -> memoryview:

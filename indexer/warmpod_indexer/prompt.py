@@ -30,3 +30,5 @@ class Prompt:
     """The ids stand for pieces of text, not for the engine's tokens. They give affinity, and match no event."""
     reads_cache: bool = True
     """False where the engine skips its cache, as it does for prompt logprobs."""
+    keys: dict[tuple[int, int, int], bytes] = field(default_factory=dict, init=False, repr=False, compare=False)
+    """What `keys.packed_keys` has made of it. The fields above must not change afterwards."""

@@ -50,4 +50,7 @@ def can_split(request: InferenceRequest) -> bool:
 
 def listed_name(model: str, fields: Mapping[str, object], catalog: Catalog) -> str:
     """The name in `/v1/models` of what a request asks for. A client may select an adapter in any engine's way."""
-    return next(filter(None, (engine.selected_adapter(model, fields, catalog) for engine in ENGINES)), model)
+    for engine in ENGINES:
+        if adapter := engine.selected_adapter(model, fields, catalog):
+            return adapter
+    return model

@@ -8,7 +8,7 @@ from warmpod_indexer.index.events import GPU
 from warmpod_indexer.index.hits import Matches, Runs
 from warmpod_indexer.index.plan import Chain, Member, QueryPlan
 from warmpod_indexer.index.tables import SharedTables
-from warmpod_indexer.keys import block_keys, every, prompt_labels
+from warmpod_indexer.keys import every, packed_keys
 from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scores import PodScore, PodState, best_pods
 
@@ -34,9 +34,9 @@ class _Matches(dict[int, Mapping[int, Runs]]):
 class IndexQuery:
     def __init__(self, shared: SharedTables, plan: QueryPlan, prompt: Prompt) -> None:
         self._shared, self._plan, self._length = shared, plan, len(prompt.tokens)
-        labels, can_hit = prompt_labels(prompt), prompt.reads_cache and not prompt.estimated
+        can_hit = prompt.reads_cache and not prompt.estimated
         self._keys = {
-            chain: block_keys(chain.root, prompt.tokens, labels, chain.unit, chain.lookahead)
+            chain: packed_keys(prompt, chain.root, chain.unit, chain.lookahead)
             for chain in plan.by_chain
             if chain.unit and can_hit
         }

@@ -18,6 +18,7 @@ __all__ = [
     "BlockTable",
     "KeyTable",
     "chain",
+    "count_values",
     "cut_ids",
     "cut_text",
     "key_of",
@@ -31,6 +32,7 @@ NATIVE = _kernel.__name__.endswith("_native")
 BlockTable = _kernel.BlockTable
 KeyTable = _kernel.KeyTable
 chain = _kernel.chain
+count_values = _kernel.count_values
 cut_ids = _kernel.cut_ids
 cut_text = _kernel.cut_text
 key_of = _kernel.key_of

@@ -72,6 +72,19 @@ def cut_ids(text: Packed, field: bytes) -> tuple[bytes, bytes] | None:
     return None
 
 
+def count_values(value: object, max_depth: int) -> int | None:
+    """How many values a decoded JSON value holds, at any depth. None if arrays and objects nest deeper than allowed."""
+    level, values = [value], 0
+    for _ in range(max_depth + 1):
+        if not (containers := [item for item in level if type(item) is dict or type(item) is list]):
+            return values
+        level = []
+        for container in containers:
+            level += container.values() if type(container) is dict else container
+        values += len(level)
+    return None
+
+
 def cut_text(text: str, marks: Sequence[str], shortest: int) -> list[tuple[int, int, bytes]]:
     """Cuts before the first mark that is `shortest` characters into a piece. Returns each piece's start, end and bytes.
 

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter
@@ -168,18 +169,20 @@ def _features(api: Api, converted: InferenceRequest) -> set[str]:
     """The parts of rendering that a request uses, of a fixed few. Engines can differ from us in each."""
     found = {"prompt", *filter(converted.fields.get, _OPTIONS)}
     if converted.api is Api.CHAT:
-        messages = [message for message in converted.fields["messages"] if type(message) is dict]
+        messages = converted.fields["messages"]
+        if set(map(type, messages)) != {dict}:
+            messages = [message for message in messages if type(message) is dict]
         found |= _MESSAGE_KEYS & set().union(*messages)
-        roles = [message.get("role") for message in messages]
-        found.update(role for role in ("system", "developer") if role in roles)
-        if "system" in roles[1:]:
-            found.add("later system")
-        if roles[-1:] == ["assistant"]:
-            found.add("last assistant")
-        if list in [type(message.get("content")) for message in messages]:
-            found.add("parts")
-    name = api.name
-    return {f"{name} {feature}" for feature in found}
+        roles = list(map(dict.get, messages, repeat("role")))
+        present = {
+            "system": "system" in roles,
+            "developer": "developer" in roles,
+            "later system": "system" in roles[1:],
+            "last assistant": roles[-1:] == ["assistant"],
+            "parts": list in map(type, map(dict.get, messages, repeat("content"))),
+        }
+        found.update(filter(present.get, present))
+    return set(map(f"{api.name} ".__add__, found))
 
 
 def first_difference(ours: TokenIds, theirs: TokenIds) -> int:

@@ -102,7 +102,8 @@ def _conversation(messages: list[Any], template: ChatTemplate, strips_billing_he
         if role in ("user", "assistant") and len(message) == 2 and type(text := message.get("content")) is str:
             shaped.append({"role": role, "content": [{"type": "text", "text": text}] if as_parts else text})
         else:
-            if role == "system" and strips_billing_header:
+            is_plain = type(text := message.get("content")) is str and not text.startswith(BILLING_HEADER)
+            if role == "system" and strips_billing_header and not is_plain:
                 message = message | {"content": _without_billing_header(_given_parts(message.get("content")))}
             shaped.append(_message(message, role, as_parts))
             has_developer |= role == "developer"

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
+from warmpod_indexer import kernel
 from warmpod_proto.runtime.errors import ApiError
 
 MAX_VALUES = 500_000
@@ -53,15 +54,9 @@ def decode(text: bytes, max_depth: int) -> Decoded:
                 decoder = _decode_in_pieces
     value = _decoded(decoder, text, max_depth)
     # Walking a decoded value is far quicker than scanning its text.
-    level, values = [value], 0
-    for _ in range(max_depth + 1):
-        if not (containers := [item for item in level if type(item) is dict or type(item) is list]):
-            return Decoded(value, values)
-        level = []
-        for container in containers:
-            level += container.values() if type(container) is dict else container
-        values += len(level)
-    raise _too_deep(max_depth)
+    if (count := kernel.count_values(value, max_depth)) is None:
+        raise _too_deep(max_depth)
+    return Decoded(value, count)
 
 
 def raw_fields(text: bytes, max_depth: int) -> dict[str, msgspec.Raw]:

@@ -75,7 +75,10 @@ class InferenceRequest:
         """The limit on the output, under any of its names."""
         sampling = self.fields.get("sampling_params")
         limits = [*map(self.fields.get, _OUTPUT_LIMITS), isinstance(sampling, dict) and sampling.get("max_new_tokens")]
-        return next((limit for limit in limits if type(limit) is int and 0 <= limit < 2**31), None)
+        for limit in limits:
+            if type(limit) is int and 0 <= limit < 2**31:
+                return limit
+        return None
 
     @property
     def parsed_bytes(self) -> int:

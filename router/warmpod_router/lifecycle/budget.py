@@ -1,8 +1,7 @@
 """The memory that requests hold, against `--max-buffered-bytes`."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import Callable
 
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_router.protocol.errors import try_later
@@ -34,11 +33,11 @@ class MemoryBudget:
         self.limit = limit
         self.reserved = reserved
         self.overdraft = asyncio.Lock()
-        self._kept_bytes = kept_bytes
+        self.kept_bytes = kept_bytes
 
     @property
     def used(self) -> int:
-        return sum(self.reserved.parts) + self._kept_bytes()
+        return sum(self.reserved.parts) + self.kept_bytes()
 
     @property
     def is_nearly_full(self) -> bool:
@@ -52,43 +51,55 @@ class MemoryBudget:
 class Reservation:
     """The part of the budget that one request or connection holds. It must be resized to 0 in the end."""
 
-    __slots__ = ("_budget", "_overdrawn", "size")
+    __slots__ = ("budget", "is_overdrawn", "size")
 
     def __init__(self, budget: MemoryBudget) -> None:
-        self._budget = budget
-        self._overdrawn = False
+        self.budget = budget
+        self.is_overdrawn = False
         self.size = 0
 
     def fits(self, size: int, *, bulk: bool = False) -> bool:
-        limit = self._budget.limit * (_BULK_SHARE if bulk or size > _LARGE_BYTES else 1)
+        limit = self.budget.limit * (_BULK_SHARE if bulk or size > _LARGE_BYTES else 1)
         # A legal request that is larger than the whole budget passes alone, rather than never.
-        return self._budget.used - self.size + size <= limit or (self._budget.reserved.total == self.size and not bulk)
+        return self.budget.used - self.size + size <= limit or (self.budget.reserved.total == self.size and not bulk)
 
     def resize(self, size: int) -> None:
-        reserved = self._budget.reserved
+        reserved = self.budget.reserved
         reserved.parts[reserved.own] += size - self.size
         self.size = size
 
     def try_add(self, size: int) -> bool:
-        if fits := self._overdrawn or self.fits(self.size + size):
-            self.resize(self.size + size)
+        budget = self.budget
+        parts = budget.reserved.parts
+        # Every request comes here several times, and mostly there is room for anyone.
+        has_room = sum(parts) + budget.kept_bytes() + size <= budget.limit * _BULK_SHARE
+        if fits := has_room or self.is_overdrawn or self.fits(self.size + size):
+            parts[budget.reserved.own] += size
+            self.size += size
         return fits
 
     def add(self, size: int) -> None:
-        if not self.try_add(size):
-            raise self._budget.exhausted()
+        if size and not self.try_add(size):
+            raise self.budget.exhausted()
 
-    @asynccontextmanager
-    async def scratch(self, size: int) -> AsyncIterator[None]:
+    def scratch(self, size: int) -> "_Scratch":
         """Gives room for a short time. Requests that find none take turns to go over the budget, and so all pass."""
-        before = self.size
-        try:
-            if self.try_add(size):
-                yield
-            else:
-                async with self._budget.overdraft:
-                    self._overdrawn = True
-                    yield
-        finally:
-            self._overdrawn = False
-            self.resize(before)
+        return _Scratch(self, size)
+
+
+class _Scratch:
+    __slots__ = ("_before", "_memory", "_size")
+
+    def __init__(self, memory: Reservation, size: int) -> None:
+        self._memory, self._size, self._before = memory, size, memory.size
+
+    async def __aenter__(self) -> None:
+        if not (memory := self._memory).try_add(self._size):
+            await memory.budget.overdraft.acquire()
+            memory.is_overdrawn = True
+
+    async def __aexit__(self, *_: object) -> None:
+        if (memory := self._memory).is_overdrawn:
+            memory.is_overdrawn = False
+            memory.budget.overdraft.release()
+        memory.resize(self._before)

@@ -165,3 +165,14 @@ def test_without_the_native_module_the_indexer_starts_on_the_twin_and_says_so():
     http = free_address()
     with Process(sys.executable, "-c", without, "indexer", "--http", http, "--grpc", free_address()) as indexer:
         assert TWIN_NOTICE in indexer.wait_for(f"http://{http}/healthz").output()
+
+
+json_values = st.recursive(
+    st.none() | st.integers() | st.text(max_size=2),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=2), inner, max_size=4),
+)
+
+
+@given(json_values, st.integers(0, 4))
+def test_counts_of_json_values_agree(value, max_depth):
+    assert native.count_values(value, max_depth) == twin.count_values(value, max_depth)

@@ -5,7 +5,6 @@ from array import array
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from jinja2 import Undefined
 from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
@@ -147,13 +146,19 @@ def test_content_comes_as_parts_only_to_a_template_that_loops_over_it(source, as
 
 def test_the_shortcut_for_plain_attributes_answers_as_the_sandbox_does():
     """It assumes that the sandbox allows a dict's keys and a loop's counters, and does nothing else with them."""
-    loop = LoopContext([1, 2], Undefined)
-    next(loop)
-    for value in ({"role": "user", "_private": 1, "items": 2}, loop):
-        for name in (*dir(dict), *dir(LoopContext), "role", "missing", "_private"):
-            ours, theirs = (sandbox.getattr(value, name) for sandbox in SANDBOXES)
-            assert type(ours) is type(theirs), name
-            assert isinstance(ours, Undefined) or ours == theirs, name
+    message = {"role": "user", "_private": 1, "items": 2, "first": 3, "{value}'": 4}
+    names = [*dir(dict), *dir(LoopContext), "role", "missing", "_private"]
+    reads = [
+        f"{owner}{read}" for owner in ("m", "loop", "m.role") for name in names for read in (f".{name}", f"[{name!r}]")
+    ]
+    # The address of a method differs from one rendering to the next.
+    shown = "".join(
+        f"{{{{ {read} is defined, {read} is callable or {read} }}}}\n" for read in [*reads, 'm["{value}\'"]']
+    )
+    source = f"{{% for m in messages %}}{shown}{{% endfor %}}"
+    ours, theirs = (sandbox.from_string(source).render(messages=[message] * 2) for sandbox in SANDBOXES)
+    assert ours == theirs
+    assert "(True, 'user')" in ours and "(True, 4)" in ours and "(False, True)" in ours
 
 
 @given(st.text(max_size=200))
