@@ -8,6 +8,7 @@ from multidict import CIMultiDict
 
 # What is read ahead of a slow client, before the pod is made to wait.
 _READ_AHEAD_BYTES = 64 * 1024
+# The parser keeps a header or a trailer until its end.
 _LONGEST_HEAD_BYTES = 256 * 1024
 # A long body is written in slices, since TLS would otherwise copy all of it at once.
 _SLICE_BYTES = 2**20
@@ -80,7 +81,7 @@ class PodResponse:
         self._connection: PodConnection | None = connection
         self._parser: HttpResponseParser | None = HttpResponseParser(self)
         self._is_complete = self._keeps_alive = self._is_paused = False
-        self._unread_bytes = 0
+        self._unread_bytes = self._bytes_since_body = 0
         self._waiter: asyncio.Future[None] | None = None
         self._pass_on: Callable[[bytes], bool] | None = None
 
@@ -120,8 +121,7 @@ class PodResponse:
         if (connection := self._connection) is not None:
             self._connection = self._parser = None
             connection.end(reusable=self._is_complete and self._keeps_alive and not self._is_paused)
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        self._wake()
 
     def feed(self, data: bytes) -> None:
         assert self._parser and self._connection
@@ -133,23 +133,27 @@ class PodResponse:
         chunks = self._chunks
         if self._is_complete:
             return self.release()
-        if self._pass_on and not self._unread_bytes and (not chunks or self._pass_on(b"".join(chunks))):
-            return chunks.clear()
-        self._unread_bytes += len(data)
-        if not self.status:
-            return self.release() if self._unread_bytes > _LONGEST_HEAD_BYTES else None
-        if not chunks:
-            self._unread_bytes = 0
-        elif self._unread_bytes > _READ_AHEAD_BYTES and not self._is_paused:
-            self._is_paused = True
-            self._connection.transport.pause_reading()
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
-        return None
+        if chunks:
+            self._bytes_since_body = 0
+            if self._pass_on and not self._unread_bytes and self._pass_on(b"".join(chunks)):
+                return chunks.clear()
+            self._unread_bytes += len(data)
+            if self._unread_bytes > _READ_AHEAD_BYTES and not self._is_paused:
+                self._is_paused = True
+                self._connection.transport.pause_reading()
+        else:
+            self._bytes_since_body += len(data)
+            if self._bytes_since_body > _LONGEST_HEAD_BYTES:
+                return self.release()
+        return self._wake()
 
     def on_close(self, is_clean: bool) -> None:
         self._is_complete, self._keeps_alive = is_clean and bool(self.status) and not self.is_framed, False
         self.release()
+
+    def on_message_begin(self) -> None:
+        if self.status:
+            raise ValueError("a second answer to one request")
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:  # Trailers are dropped.
@@ -157,8 +161,6 @@ class PodResponse:
 
     def on_headers_complete(self) -> None:
         assert self._parser
-        if self.status:
-            raise ValueError("a second answer to one request")
         if (status := self._parser.get_status_code()) >= 200:
             self.status, self._keeps_alive = status, self._parser.should_keep_alive()
         else:
@@ -166,6 +168,10 @@ class PodResponse:
 
     def on_message_complete(self) -> None:
         self._is_complete = bool(self.status)
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     def _next_read(self) -> asyncio.Future[None]:
         if self._connection is None:

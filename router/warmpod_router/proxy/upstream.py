@@ -44,16 +44,21 @@ class Upstream:
 
     async def send(self, pod: Pod, head: bytes, body: bytes) -> PodResponse:
         """Returns once the answer has begun. Raises `CannotConnect`, or `ConnectionError` if the connection breaks."""
-        idle, connection = self._idle.get(pod), None
-        while idle and connection is None:
-            connection = None if (newest := idle.pop()).transport.is_closing() else newest
-        response = (connection or await self._connect(pod)).request(head, body)
+        response = (self._take_idle(pod) or await self._connect(pod)).request(head, body)
         try:
             await response.start()
         except BaseException:
             response.release()
             raise
         return response
+
+    def _take_idle(self, pod: Pod) -> PodConnection | None:
+        # The sweep is late when the event loop is busy.
+        idle, oldest = self._idle.get(pod), time.monotonic() - _KEEP_IDLE_SECONDS
+        while idle and idle[-1].idle_since > oldest:
+            if not (newest := idle.pop()).transport.is_closing():
+                return newest
+        return None
 
     async def _connect(self, pod: Pod) -> PodConnection:
         def keep(connection: PodConnection) -> None:
