@@ -180,7 +180,7 @@ async def test_finished_headers_cannot_fill_the_budget_either(rests):
         assert (await it.post(chat())).status == 200
         for client in clients:
             client.close()
-        await eventually(lambda: budget.reserved == 0)
+        await eventually(lambda: budget.reserved.total == 0)
 
 
 async def test_a_resting_connection_does_not_keep_its_last_answer():
