@@ -105,6 +105,36 @@ tenants: {}
 #    models: [Qwen/Qwen3-8B]
 #    isolateCache: false
 
+scaling:
+  # Hand caches over when pods leave or join. Each router keeps up to 256Mi more, of recent prompts' token ids.
+  warm: false
+  # Routers annotate the serving pods, so that the coldest is removed first. This grants them patch on pods.
+  podDeletionCost: false
+  # How long a request is held while its model has no pod. For scaling from zero, more than a pod takes to start.
+  waitForPodsSeconds: 0
+  # A ScaledObject for each target, on warmpod_router_pods_wanted. Needs KEDA, and a Prometheus that scrapes the routers.
+  keda:
+    enabled: false
+    prometheusUrl: ""
+    minReplicas: 1
+    maxReplicas: 8
+    # The wanted pods are divided by this: 0.8 keeps a quarter more, and 1.25 a fifth fewer.
+    threshold: 1
+    # Workloads in pods.namespace. Default: this release's own serving pods.
+    targets: []
+    #  - name: vllm
+    #    model: Qwen/Qwen3-8B  # Needed if the routers see several.
+    #    role: both
+    #    kind: Deployment
+    #    apiVersion: apps/v1
+    #    minReplicas: 0
+    #    maxReplicas: 16
+    # The labels of the routers' series in Prometheus. Default: those that monitoring.serviceMonitor gives them.
+    metricLabels: {}
+    # For a Prometheus that asks for credentials: {name: a TriggerAuthentication}, and such as {authModes: bearer}.
+    authenticationRef: {}
+    triggerMetadata: {}
+
 indexer:
   # If false, each router keeps an index of its own.
   enabled: true

@@ -1,4 +1,5 @@
-# Stand-ins for the CRDs that the chart can use. Only the InferencePool has a schema.
+# Stand-ins for the CRDs that the chart can use. The InferencePool and the ScaledObject have schemas, with
+# the real ones' types and required fields for all that the chart can write.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition
 metadata:
@@ -63,3 +64,55 @@ spec:
       storage: true
       schema:
         openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: scaledobjects.keda.sh}
+spec:
+  group: keda.sh
+  names: {kind: ScaledObject, plural: scaledobjects}
+  scope: Namespaced
+  versions:
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec:
+              type: object
+              required: [scaleTargetRef, triggers]
+              properties:
+                scaleTargetRef:
+                  type: object
+                  required: [name]
+                  properties: {apiVersion: {type: string}, kind: {type: string}, name: {type: string}}
+                minReplicaCount: {type: integer, format: int32}
+                maxReplicaCount: {type: integer, format: int32}
+                pollingInterval: {type: integer, format: int32}
+                advanced:
+                  type: object
+                  properties:
+                    horizontalPodAutoscalerConfig:
+                      type: object
+                      properties:
+                        behavior:
+                          type: object
+                          properties:
+                            scaleDown:
+                              type: object
+                              properties: {stabilizationWindowSeconds: {type: integer, format: int32}}
+                triggers:
+                  type: array
+                  items:
+                    type: object
+                    required: [type, metadata]
+                    properties:
+                      type: {type: string}
+                      metricType: {type: string}
+                      metadata: {type: object, additionalProperties: {type: string}}
+                      authenticationRef:
+                        type: object
+                        required: [name]
+                        properties: {name: {type: string}, kind: {type: string}}

@@ -42,6 +42,15 @@ ext-proc-token-file: /secrets/pickerToken
 {{- if and $values.picker.enabled $secrets.pickerClientCa.name }}
 ext-proc-client-ca-file: /secrets/pickerClientCa
 {{- end }}
+{{- if $values.scaling.warm }}
+warm: true
+{{- end }}
+{{- if $values.scaling.podDeletionCost }}
+pod-deletion-cost: true
+{{- end }}
+{{- with $values.scaling.waitForPodsSeconds }}
+wait-for-pods: {{ int . }}
+{{- end }}
 {{- if $values.router.capture }}
 capture: /capture/traffic.jsonl
 {{- end }}

@@ -124,3 +124,13 @@ vllm/vllm-openai:v0.33.0
 - --curve-key-file=/secrets/curveKey
 {{- end }}
 {{- end -}}
+
+{{/* The workloads that KEDA scales. */}}
+{{- define "warmpod.scaleTargets" -}}
+{{- $keda := .Values.scaling.keda -}}
+{{- $name := include "warmpod.name" . -}}
+{{- $hasRoles := .Values.serving.prefill.enabled -}}
+{{- $own := list (dict "name" (printf "%s-serving" $name) "role" ($hasRoles | ternary "decode" "both")) -}}
+{{- if $hasRoles }}{{ $own = append $own (dict "name" (printf "%s-prefill" $name) "role" "prefill") }}{{ end -}}
+{{ $keda.enabled | ternary ($keda.targets | default $own) list | toYaml }}
+{{- end -}}

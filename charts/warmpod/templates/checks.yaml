@@ -34,6 +34,22 @@
 {{- if gt (int .router.autoscaling.minReplicas) (int .router.autoscaling.maxReplicas) -}}
 {{- fail "router.autoscaling.minReplicas is above maxReplicas" -}}
 {{- end -}}
+{{- with .scaling.keda -}}
+{{- if and .enabled (not .prometheusUrl) -}}
+{{- fail "scaling.keda.enabled needs scaling.keda.prometheusUrl" -}}
+{{- else if and .enabled (not (or .targets $.Values.serving.enabled)) -}}
+{{- fail "scaling.keda.enabled needs serving.enabled, or scaling.keda.targets" -}}
+{{- else if and .enabled (not (or .metricLabels $.Values.monitoring.serviceMonitor.enabled)) -}}
+{{- fail "KEDA reads the routers' metrics from Prometheus: set monitoring.serviceMonitor.enabled, or scaling.keda.metricLabels if you scrape them another way" -}}
+{{- end -}}
+{{- range $target := include "warmpod.scaleTargets" $ | fromYamlArray -}}
+{{- $limits := pick $.Values.scaling.keda "minReplicas" "maxReplicas" -}}
+{{- range $key, $value := $target }}{{ $_ := set $limits $key $value }}{{ end -}}
+{{- if gt (int $limits.minReplicas) (int $limits.maxReplicas) -}}
+{{- fail (printf "scaling.keda: minReplicas is above maxReplicas for %s" $target.name) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
 {{- with .router.service -}}
 {{- if and (or .nodePort .externalTrafficPolicy) (eq .type "ClusterIP") -}}
 {{- fail "router.service.nodePort and externalTrafficPolicy need router.service.type=NodePort or LoadBalancer" -}}

@@ -27,7 +27,7 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch{{ if .Values.scaling.podDeletionCost }}, patch{{ end }}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -12,7 +12,12 @@ kind: Deployment
 metadata:
   {{- include "warmpod.metadata" $this | nindent 2 }}
 spec:
+  {{- $name := (include "warmpod.metadata" $this | fromYaml).name }}
+  {{- $isScaled := false }}
+  {{- range include "warmpod.scaleTargets" . | fromYamlArray }}{{ $isScaled = or $isScaled (eq .name $name) }}{{ end }}
+  {{- if not $isScaled }}
   replicas: {{ $own.replicas }}
+  {{- end }}
   {{- /* There is seldom a spare GPU for an extra pod. */}}
   strategy:
     rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
