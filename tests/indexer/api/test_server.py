@@ -93,7 +93,7 @@ async def test_a_dead_pod_holds_readiness_back_only_until_the_deadline(monkeypat
 
 
 async def test_the_manual_lists_every_metric(indexer):
-    manual = (Path(__file__).parents[3] / "docs" / "apis.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text()
     pages = [indexer.call("GET", "/metrics")[1]]
     async with rig(1, indexer=(Address.parse(indexer.grpc),)) as router:
         pages.append(await (await router.session.get(f"{router.admin}/metrics")).text())
