@@ -449,6 +449,17 @@ def test_one_pod_with_two_sets_of_options_is_refused():
         FleetSettings(pod=pods)
 
 
+async def test_an_urgent_pod_is_read_most_often_and_no_pod_is_forgotten(rig, monkeypatch):
+    monkeypatch.setattr(Pacing, "metrics_round", lambda _: (0.02, 1))
+    urgent, *others = [await rig.engine() for _ in range(6)]
+    fleet = await rig.fleet(urgent, *others, health_interval=60)
+    fleet.urgency = lambda pod: 10 if pod == urgent.id else 1
+    for engine in (urgent, *others):
+        engine.calls.clear()
+    await eventually(lambda: all(engine.calls["/metrics"] >= 4 for engine in others))
+    assert urgent.calls["/metrics"] > 2 * max(engine.calls["/metrics"] for engine in others)
+
+
 @pytest.mark.parametrize("size", [2, 200, 2000, 20_000])
 def test_polling_has_a_fixed_budget_at_any_size(size):
     pacing = Pacing(FleetSettings(), range(size))
