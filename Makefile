@@ -4,6 +4,8 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 BUILT_FROM := pyproject.toml $(wildcard indexer/native/*)
 export PATH := $(abspath $(BIN)):$(abspath .tools/bin):$(PATH)
+# Python's container images often set this. Each process of the tests would then compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .DEFAULT_GOAL := demo
 .NOTPARALLEL:
