@@ -77,6 +77,7 @@ class Rival(ScalingSimulation):
     def __init__(self, traffic, setup, goal, gauge, threshold):
         super().__init__(traffic, setup, "fastest", goal)
         self.autoscalers["both"] = Autoscaler(threshold, _KUBERNETES_STABILIZATION_SECONDS)
+        self.planners, self.routers[0].scaling = [], None  # They would only take time.
         self._gauge, self._readings = gauge, deque(maxlen=12)
         self._every(5, lambda: self._readings.append(self._read()))
 

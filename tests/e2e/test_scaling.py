@@ -5,7 +5,7 @@ import random
 import time
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
@@ -40,10 +40,17 @@ class ChangingRouter:
 
 
 @contextmanager
-def routing(folder, pods, *flags):
+def routing(folder, pods, *flags, remote=False):
     router = ChangingRouter(config := folder / "router.yaml")
     router.set_pods(*pods)
-    with warmpod("router", "--config", config, "--listen", router.listen, "--admin", router.admin, *flags) as process:
+    with ExitStack() as stack:
+        if remote:
+            http, grpc = free_address(), free_address()
+            indexer = stack.enter_context(warmpod("indexer", "--config", config, "--http", http, "--grpc", grpc))
+            indexer.wait_for(f"http://{http}/readyz")
+            flags = *flags, "--indexer", grpc, "--indexer-timeout", 10
+        ports = "--listen", router.listen, "--admin", router.admin
+        process = stack.enter_context(warmpod("router", "--config", config, *ports, *flags))
         process.wait_for(f"http://{router.admin}/readyz")
         router.log = process.output
         yield router
@@ -53,8 +60,8 @@ def tokens(count):
     return list(random.randbytes(count))
 
 
-@pytest.mark.parametrize(("flags", "processes"), [((), 1), (("--warm",), 1), (("--warm",), 2)])
-def test_a_rolling_update_hands_conversations_over(fleet, tmp_path, flags, processes):
+@pytest.mark.parametrize(("warms", "processes", "remote"), [(False, 1, False), (True, 1, False), (True, 2, True)])
+def test_a_rolling_update_hands_conversations_over(fleet, tmp_path, warms, processes, remote):
     first, second, third = fleet
     (tenants := tmp_path / "tenants.yaml").write_text("tenants: {default: {priority: 1}}")
     kinds = [{"model": "demo"}, {"model": "tuned"}, {"model": "demo", "cache_salt": "pepper"}]
@@ -68,7 +75,8 @@ def test_a_rolling_update_hands_conversations_over(fleet, tmp_path, flags, proce
     def warmed():
         return router.metric('warmpod_router_warming_tokens_total{reason="handover"}')
 
-    with routing(tmp_path, [first.pod], *flags, "--processes", processes, "--tenants-file", tenants) as router:
+    flags = *["--warm"] * warms, "--processes", processes, "--tenants-file", tenants
+    with routing(tmp_path, [first.pod], *flags, remote=remote) as router:
         for _ in range(2):
             next_turns()
             time.sleep(2.1)  # The router learns how long a pause can be.
@@ -79,14 +87,14 @@ def test_a_rolling_update_hands_conversations_over(fleet, tmp_path, flags, proce
             before, used = warmed(), router.metric(*counted)
             router.set_pods(*pods)
             wait_until(lambda pod=successor: router.metric(f'warmpod_pod_healthy{{pod="{pod.id}"}}'))
-            if flags:
+            if warms:
                 wait_until(
                     lambda at=before: warmed() > at + 24_000 and not router.metric("warmpod_router_warming_pending")
                 )
             assert router.metric(*counted) == used > 0
             for pod, computed in next_turns():
                 assert pod == successor.id
-                assert computed < 400 if flags else computed > 8000
+                assert computed < 400 if warms else computed > 8000
         assert "pepper" not in router.log()
     assert third.complete(conversations[2][0]) == 0, "a salted prompt was warmed without its salt"
 
@@ -102,10 +110,10 @@ def test_a_joining_pod_gets_the_system_prompt(fleet, tmp_path):
     assert new.complete(system + tokens(10)) == 4096
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-def test_scaling_from_zero(fleet, tmp_path, processes):
-    worker = fleet[0]
-    with routing(tmp_path, [], "--wait-for-pods", 60, "--processes", processes) as router, ThreadPoolExecutor() as pool:
+@pytest.mark.parametrize(("processes", "remote"), [(1, False), (2, True)])
+def test_scaling_from_zero(fleet, tmp_path, processes, remote):
+    worker, flags = fleet[0], ("--wait-for-pods", 60, "--processes", processes)
+    with routing(tmp_path, [], *flags, remote=remote) as router, ThreadPoolExecutor() as pool:
         assert router.metric("warmpod_router_pods_wanted") == 0
         # At first the router knows no model, then it knows one whose pod has left, and then one whose pod drains.
         for without in ([], [], [f"{worker.pod},drain=true"]):

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import get_args
 
+import msgspec
 from prometheus_client import CollectorRegistry, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
@@ -45,7 +46,8 @@ class WarmingSender:
             while True:
                 self._due.clear()
                 for job in list(self.warmer.due(time.monotonic())):
-                    group.create_task(self._advance(job))
+                    # The token ids are read at once, since the next request may push them out.
+                    group.create_task(self._advance(job, job.prompt()))
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(POLL_SECONDS if self.warmer.jobs else None):
                         await self._due.wait()
@@ -66,9 +68,9 @@ class WarmingSender:
         self.warmer.plan(time.monotonic())
         self._due.set()
 
-    async def _advance(self, job: WarmingJob) -> None:
+    async def _advance(self, job: WarmingJob, prompt: Prompt) -> None:
         assert job.target is not None
-        prompt, request = job.prompt(), job.request(job.target)
+        request = job.request(job.target.prefills_only)
         if served := self._fleet.catalog().get(prompt.model):
             request.adapter = None if prompt.model in served.names else prompt.model
             base_model = served.names[0] if served.root or request.adapter else prompt.model
@@ -102,7 +104,8 @@ class WarmingSender:
         return reply.status == 200
 
 
-def _body(pod: Pod, prompt: Prompt, request: Submit) -> dict[str, object]:
+def _body(pod: Pod, prompt: Prompt, request: Submit) -> bytes:
+    """Encoded here, as a list of ids takes five times the memory for as long as the call lasts."""
     body: dict[str, object] = {"model": prompt.model, "prompt": prompt.tokens.tolist(), "max_tokens": 1}
     if request.adapter and pod.models:
         body["model"] = pod.engine.adapter_model(pod.models.names[0], request.adapter) or prompt.model
@@ -110,4 +113,4 @@ def _body(pod: Pod, prompt: Prompt, request: Submit) -> dict[str, object]:
         body["cache_salt"] = prompt.salt
     if (priority := pod.engine.priority_value(_LOWEST_PRIORITY, ROUTE)) is not None:
         body["priority"] = priority
-    return body
+    return msgspec.json.encode(body)

@@ -139,6 +139,7 @@ def test_pods_wanted_rises_within_seconds_and_falls_slowly_without_flapping():
 def test_a_new_router_gives_no_pod_away():
     fleet = Scaled("abcdef")
     fleet.serve(8000)
+    fleet.set_pod("added-as-a-margin")
     wanted = fleet.offer(500, per_second=0.5)
     assert (set(wanted[:290]), wanted[-1]) == ({6}, 1)
 

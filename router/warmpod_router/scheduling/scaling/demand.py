@@ -53,16 +53,22 @@ class Share:
     """How much of a model's load comes through this router. The rest shows in other routers' reports, or in metrics."""
 
     def __init__(self) -> None:
-        self._requests = Rates(_QUICK_SECONDS[-1], 3)
-        self.routers = 1.0
-        """How many routers like this one would bring all of the load."""
+        self._requests = Rates(_SLOW_SECONDS, 3), Rates(_QUICK_SECONDS[-1], 3)
+        self.routers = self.routers_lately = 1.0
+        """How many routers like this one would bring all of the load.
+
+        A mean of the load is multiplied by the share over the same time, so that their chance errors cancel.
+        """
 
     def measure(self, targets: Sequence[Target], elapsed: float) -> None:
         own, peers = sum([each.in_flight for each in targets]), sum([each.peers.in_flight for each in targets])
         engines = sum([each.engine.running + each.engine.waiting for each in targets if each.engine])
-        self._requests.advance(elapsed, [own * elapsed, (own + peers) * elapsed, engines * elapsed])
-        mine, reported, measured = self._requests.means
-        self.routers = min((max(reported, measured) + _FEW_REQUESTS) / (mine + _FEW_REQUESTS), _MOST_ROUTERS)
+        for rates in self._requests:
+            rates.advance(elapsed, [own * elapsed, (own + peers) * elapsed, engines * elapsed])
+        self.routers, self.routers_lately = (
+            min((max(reported, measured) + _FEW_REQUESTS) / (mine + _FEW_REQUESTS), _MOST_ROUTERS)
+            for mine, reported, measured in [rates.means for rates in self._requests]
+        )
 
 
 class Demand:
@@ -70,8 +76,8 @@ class Demand:
 
     def __init__(self, pool: Pool, now: float) -> None:
         self.pool = pool
-        self.wanted = 0
-        self.started_at = self.asked_at = now
+        self.wanted = self.first_pods = 0
+        self.started_at = self.asked_at = self.coped_at = now
         self.need = 0.0
         """In pods, before it is rounded and smoothed."""
         self._new = [0.0] * (4 + len(RETENTIONS))
@@ -127,7 +133,7 @@ class Demand:
         self,
         targets: Sequence[Target],
         shares: Sequence[float],
-        routers: float,
+        share: Share,
         waiting: float,
         working_set: Sequence[float],
     ) -> float:
@@ -135,8 +141,8 @@ class Demand:
         pool, (requests, prefill, decode, output, *missed) = self.pool, self._slow.means
         if not (whole := prefill * pool.prefill_pace + decode * pool.decode_pace):
             return 0.0
-        surge = max(1.0, *[(quick.means[0] - _SURE * quick.error) / whole for quick in self._quick])
-        times = routers * surge + waiting / requests / _BACKLOG_SECONDS
+        surge = max([(quick.means[0] - _SURE * quick.error) / whole for quick in self._quick])
+        times = max(share.routers, share.routers_lately * surge) + waiting / requests / _BACKLOG_SECONDS
         prefill_pace, decode_pace = shares[0] * pool.prefill_pace, shares[1] * pool.decode_pace
         busy = times * (prefill * prefill_pace + decode * decode_pace)
         # What is left of a pod's time goes to the steps' fixed part, and every running request sits through those.

@@ -16,6 +16,7 @@ from warmpod_router.scheduling.state.speeds import Pool
 from warmpod_router.scheduling.state.target import Target
 
 UPDATE_SECONDS, SURVEY_SECONDS = 1.0, 5.0
+_SWAMPED_SECONDS = 10.0
 _OTHER_HOLDERS = 3
 _MOST_MODELS = 1024
 _MOST_UNASSIGNED = 2**14
@@ -71,7 +72,7 @@ class ScalingPlanner:
         if before := found.continued:
             before.odds.returned(now - before.at)
         (odds := model.later_odds if before else model.first_odds).left()
-        turn = Turn(request.leg, now, odds, before is None, {})
+        turn = Turn(request.leg, now, odds, before is None, {}, request.may_split and self._ledger.has_roles)
         if best.state is not PodState.EXACT or not match.has_tokens:
             known = reversed(found.path[-1][0].turn.holders.items()) if found.path else iter(())
             turn.holders = {each: min(depth, found.tokens) for _, (each, depth) in zip(range(3), known, strict=False)}
@@ -117,7 +118,9 @@ class ScalingPlanner:
             model.share.measure(everyone, elapsed)
             for pool, demand in model.demands.items():
                 demand.advance(members[pool], elapsed)
-            waiting = held[name] * model.share.routers + sum([each.engine.waiting for each in everyone if each.engine])
+            waiting = held[name] * model.share.routers_lately + sum(
+                [each.engine.waiting for each in everyone if each.engine]
+            )
             is_busy = bool(waiting) or any(each.running for each in everyone)
             for pool, demand in model.demands.items():
                 demand.asked_at = now if is_busy else demand.asked_at
@@ -138,14 +141,19 @@ class ScalingPlanner:
             return 0.0
         if not targets:
             return 0.5
-        # A router that has just started knows too little to give a pod away.
-        least = pods if now - demand.started_at < IDLE_SECONDS else 0.5
+        # A router that has just started knows too little to give a pod away. It keeps to the number that it found,
+        # since an autoscaler that adds a margin would otherwise add it again and again.
+        demand.first_pods = demand.first_pods or pods
+        least = demand.first_pods if now - demand.started_at < IDLE_SECONDS else 0.5
         if not pool.measured:
-            return least
+            # Swamped pods give no clean timing. More pods end that, and then the load can be priced.
+            if sum([each.engine.waiting for each in targets if each.engine]) < len(targets):
+                demand.coped_at = now
+            return 2 * pods if now - demand.coped_at > _SWAMPED_SECONDS else least
         totals = [sum(column) for column in zip(*[each.placed.means for each in model.demands.values()], strict=True)]
         shares = [own / total if total else 1.0 for own, total in zip(demand.placed.means, totals, strict=True)]
         working_set = self.survey.tokens[pool.model, pool.role]
-        needed = demand.targets_needed(targets, shares, model.share.routers, waiting, working_set)
+        needed = demand.targets_needed(targets, shares, model.share, waiting, working_set)
         return max(least, needed * pods / len(targets))
 
     def _model_of(self, pool: Pool, now: float) -> _Model:

@@ -54,6 +54,7 @@ class Turn:
     """Whether it continues no earlier request."""
     holders: dict[Target, int]
     """The few targets that hold the most of its prompt, each with that many tokens."""
+    may_split: bool = False
     served_by: tuple[Target, ...] = ()
     prompt: Prompt | None = None
     """Its model and salt, if its token ids are kept."""

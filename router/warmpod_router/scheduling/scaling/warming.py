@@ -58,12 +58,12 @@ class WarmingJob:
         assert self.turn.prompt is not None
         return replace(self.turn.prompt, tokens=self.run.prefix_ids())
 
-    def request(self, target: Target) -> Submit:
+    def request(self, is_prefill: bool) -> Submit:
         """A salted prompt goes only where its salt is known to hold, or other callers could hit it."""
         assert self.turn.prompt is not None
         request = Submit(leg=0, route=ROUTE, model=self.turn.prompt.model, max_tokens=1)
         request.salted = request.must_isolate = bool(self.turn.prompt.salt)
-        request.is_prefill = target.prefills_only
+        request.is_prefill = is_prefill
         return request
 
     def move(self, target: Target | None, done: int = 0) -> None:
@@ -234,7 +234,11 @@ class Warmer:
     def _choose(self, job: WarmingJob, idle: list[Target], now: float) -> Target | None:
         """A pod that stays is best, as the conversation then moves only once."""
         idle, survey = [each for each in idle if self._may_take(job, each)], self._planner.survey
-        eligible = self._scheduler.eligible(job.request(job.turn.served_by[0])) if idle else ()
+        if not idle:
+            return None
+        # A step would stall a decode pod's answers. From a prefill pod, the next turn gets the cache by transfer.
+        prefill_pods = self._scheduler.eligible(job.request(True)) if job.turn.may_split else ()
+        eligible = prefill_pods or self._scheduler.eligible(job.request(False))
         idle = [each for each in idle if each.pod in eligible]
         idle.sort(key=lambda each: (not survey.stays(each), each.running, survey.loss_seconds.get(each.pod, 0.0)))
         return next((each for each in idle if self._fits(job, each, now)), None)
