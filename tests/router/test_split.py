@@ -269,11 +269,20 @@ async def test_mooncake_names_the_transfer_and_the_engine_and_sends_both_legs_at
     }
 
 
-@pytest.mark.parametrize("asked", [chat(), chat(n=2, bootstrap_room=7)])
-async def test_sglang_says_its_own_roles_and_meets_in_a_room_that_fits_the_rank(asked):
+@pytest.mark.parametrize(
+    ("route", "asked"),
+    [
+        (CHAT, chat()),
+        (CHAT, chat(n=2, bootstrap_room=7)),
+        ("/v1/completions", {"model": "demo", "prompt": "Hi"}),
+        ("/v1/messages", chat(max_tokens=9)),
+        ("/v1/responses", {"model": "demo", "input": "Hi", "store": False}),
+    ],
+)
+async def test_sglang_says_its_own_roles_and_meets_in_a_room_that_fits_the_rank(route, asked):
     async with roles(bootstrap("prefill", dp_size=4) | {"options": ",ranks=4"}, bootstrap("decode")) as it:
         it.decode.unscripted = after(gate := asyncio.Event())
-        request = asyncio.create_task(it.post(asked, headers={"x-data-parallel-rank": "3"}))
+        request = asyncio.create_task(it.post(asked, route, headers={"x-data-parallel-rank": "3"}))
         await eventually(lambda: len(it.seen) == 2)
         gate.set()
         assert (await request).status == 200
