@@ -20,17 +20,18 @@ from benchmarks.routing_cases import AGENT_TRACE, LOADS, Case, load
 from warmpod.simulate.simulation import Simulation
 from warmpod.simulate.workloads import WORKLOADS
 
-# The speeds are those of `routing_cases`, by the pod. At speed 1, the agents' trace is half of what 16 pods sustain.
+# The speeds are those of `routing_cases`, by the pod. Sixteen pods sustain about 3.9 of the agents' requests a second.
 FLEETS = (
-    Case("conversation", 4000, 8, 1_000_000, 2.17),
-    Case(AGENT_TRACE, 5000, 16, 1_000_000, 2.0),
-    Case("chat", 6000, 12, 1_000_000, 6.09),
-    Case("unshared", 3000, 8, 200_000, 1.9),
+    Case(AGENT_TRACE, 2500, 8, 1_000_000, 1.25),
+    Case("conversation", 1500, 8, 1_000_000, 2.17),
+    Case("chat", 4000, 12, 1_000_000, 6.09),
+    Case("unshared", 1000, 8, 200_000, 1.9),
 )
 PREFILL_SHARES = (0.25, 0.5)
 # Each peer chooses its pods by its own rule. Always splitting chooses them as `fastest` does, and holds as it does.
 RULES = {"always": ("fastest", "always"), "llm-d": ("weighted", "auto"), "Dynamo": ("additive", "auto")}
 LAST_ANSWER_SECONDS = 120
+TUNING_REQUESTS = 4000
 LEAST_RATIO, MEAN_RATIO = 0.98, 1.15
 
 
@@ -43,6 +44,14 @@ def cases(fleets=FLEETS):
     ]
 
 
+@functools.cache
+def load_unseen(case, traces, tuning):
+    """Mooncake's trace has no second half to tune on, so the report starts after the requests that tuning may use."""
+    skipped = TUNING_REQUESTS if case.traffic == "conversation" and not tuning else 0
+    traffic, settings = load(case._replace(requests=case.requests + skipped), traces, tuning)
+    return dataclasses.replace(traffic, arrivals=traffic.arrivals[skipped:]), settings
+
+
 def good_share(traffic, settings, policy, **changes):
     """An overloaded fleet takes long to end, so the run stops when what is left can no longer be good."""
     simulation = Simulation(traffic, dataclasses.replace(settings, **changes), policy)
@@ -53,7 +62,8 @@ def good_share(traffic, settings, policy, **changes):
 
 
 def compare(arguments, case):
-    traffic, settings = load(case, arguments.traces, arguments.tuning)
+    traffic, settings = load_unseen(case._replace(speed=1.0, options=(), label=""), arguments.traces, arguments.tuning)
+    settings = dataclasses.replace(settings, speed=case.speed, **dict(case.options))
     run = functools.partial(good_share, traffic, settings)
     results = {
         name: kept(arguments, case, name, functools.partial(run, policy, split=split))
