@@ -1,15 +1,18 @@
 """`make chaos`: requests through real processes on loopback, while workers, sidecars, indexer and Redis fail.
 
 A further pod joins three times. It passes its checks, and refuses every request, hangs, or streams an error.
+A router with several processes also loses a front end.
 """
 
 import argparse
 import asyncio
 import json
 import math
+import os
 import random
 import re
 import signal
+import socket
 import sys
 import tempfile
 import time
@@ -19,7 +22,7 @@ from pathlib import Path
 
 import aiohttp
 
-from tests.support.processes import Process, free_address, free_endpoint, free_port
+from tests.support.processes import Process, children_of, free_address, free_endpoint, free_port, holder_of
 from tests.support.scripted_pods import DONE, answer, hang, scripted_pods, status, stream
 
 WORKERS, USERS, OUTPUT_TOKENS = 3, 24, 24
@@ -47,9 +50,25 @@ class Part:
         self.process = self._stack.enter_context(Process(*self._command, cwd=tempfile.gettempdir()))
 
 
+class User:
+    """A client with one connection at a time."""
+
+    def __init__(self):
+        self.socket = None
+        self.session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1, socket_factory=self._open))
+
+    def _open(self, address):
+        self.socket = socket.socket(*address[:3])
+        return self.socket
+
+    def served_by(self, pids):
+        is_open = self.socket is not None and self.socket.fileno() >= 0
+        return holder_of(pids, self.socket.getsockname()[1]) if is_open else None
+
+
 class Deployment:
-    def __init__(self, stack, broken_pod, seen):
-        self.broken_pod, self.seen = broken_pod, seen
+    def __init__(self, stack, broken_pod, seen, processes):
+        self.broken_pod, self.seen, self.processes = broken_pod, seen, processes
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="warmpod-chaos-")))
 
         def start(*arguments):
@@ -72,7 +91,7 @@ class Deployment:
         self.listen, self.admin, self.http, grpc = (free_address() for _ in range(4))
         self.indexer = start("indexer", "--http", self.http, "--grpc", grpc, "--checkpoint-interval", 1, *shared)
         flags = ["--listen", self.listen, "--admin", self.admin, "--indexer", grpc, "--pod", broken_pod.spec]
-        self.router = start("router", *flags, *shared)
+        self.router = start("router", "--processes", processes, *flags, *shared)
 
 
 class Chaos:
@@ -85,6 +104,9 @@ class Chaos:
         self.patience = HANG_SECONDS
         self.outages = []
         """[pod, from, until] of each killed or paused worker."""
+        self.users = [User() for _ in range(USERS)]
+        self.doomed = set()
+        """The sockets that a killed front end held, or may have had in its backlog."""
         self.outcomes, self.complaints, self.slowest = Counter(), [], 0.0
 
     def text(self, words):
@@ -107,20 +129,21 @@ class Chaos:
             ("Redis paused", "pause", 5, [parts.redis]),
             ("indexer and Redis killed", "kill", 2, [parts.indexer, parts.redis]),
             ("worker and sidecar killed", "kill", 2, [parts.workers[2], parts.sidecars[2]]),
+            *[("front end killed",)] * (parts.processes > 1),
             ("a pod refuses", status(400)),
             ("a pod hangs", hang),
             ("a pod streams errors", fail_in_stream),
         ]
         print(f"{'Fault':28}{'down':>6}{'indexer up after':>18}{'all exact after':>18}{'slowest request':>18}")
         async with asyncio.TaskGroup() as group:
-            for _ in range(USERS):
-                group.create_task(self.user())
+            for user in self.users:
+                group.create_task(self.converse(user))
             for number, fault in enumerate(faults):
                 # Each fault gets its share of the requests, and strikes early in it.
                 start, self.allowed = self.allowed, self.requests * (number + 1) // len(faults)
                 while self.sent < start + (self.allowed - start) // 10:
                     await asyncio.sleep(0.01)
-                await (self.strike if len(fault) > 2 else self.add_broken_pod)(*fault)
+                await {1: self.kill_front_end, 2: self.add_broken_pod, 4: self.strike}[len(fault)](*fault)
         await self.check_the_end()
 
     async def strike(self, name, how, seconds, parts):
@@ -148,6 +171,22 @@ class Chaos:
             await asyncio.sleep(0.05)
         print(f"{name:28}{seconds:>4} s{indexer_start:>16.1f} s{took:>16.1f} s{self.slowest:>16.1f} s", flush=True)
 
+    async def kill_front_end(self, name):
+        """The one with the most connections."""
+        pids, self.slowest = children_of(self.deployment.router.process.pid), 0.0
+        holders = {user.socket: user.served_by(pids) for user in self.users}
+        victim, killed_at = max(pids, key=list(holders.values()).count), time.monotonic()
+        self.doomed = {each for each, pid in holders.items() if pid in (victim, None)}
+        os.kill(victim, signal.SIGKILL)
+        while victim in children_of(self.deployment.router.process.pid):
+            time.sleep(0.001)  # No user may connect to it while it dies.
+        await self.until(lambda: self.has_metric("warmpod_router_front_end_restarts_total 1.0"))
+        await self.until(lambda: self.has_metric(f"warmpod_router_front_ends {len(pids)}.0"))
+        back = f"it served again after {time.monotonic() - killed_at:.1f} s"
+        while self.sent < self.allowed:
+            await asyncio.sleep(0.05)
+        print(f"{name:28}{back:>42}{self.slowest:>16.1f} s", flush=True)
+
     async def add_broken_pod(self, name, act):
         pod, seen, start = self.deployment.broken_pod, self.deployment.seen, self.sent
         seen.clear()
@@ -165,7 +204,7 @@ class Chaos:
     async def has_metric(self, line):
         return line in (await self.get(f"http://{self.deployment.admin}/metrics") or "")
 
-    async def user(self):
+    async def converse(self, user):
         messages = []
         while self.sent < self.requests:
             if self.sent >= self.allowed or time.monotonic() < self.next_at:
@@ -175,19 +214,22 @@ class Chaos:
             if not 0 < len(messages) < 12:
                 messages = [self.system]
             messages.append({"role": "user", "content": self.text(20)})
-            self.outcomes[await self.request(messages, stream=self.rng.random() < 0.5)] += 1
+            self.outcomes[await self.request(user, messages, stream=self.rng.random() < 0.5)] += 1
             messages.append({"role": "assistant", "content": self.text(4)})
+        await user.session.close()
 
-    async def request(self, messages, stream, is_retry=False):
+    async def request(self, user, messages, stream, is_retry=False):
         body = {"model": "demo", "messages": messages, "max_tokens": OUTPUT_TOKENS, "stream": stream}
         began, patience = time.monotonic(), HANG_SECONDS if is_retry else self.patience
         try:
-            async with asyncio.timeout(patience), self.chat(body) as response:
+            async with asyncio.timeout(patience), self.chat(user, body) as response:
                 text = await response.text()
         except (TimeoutError, aiohttp.ClientError) as error:
             if isinstance(error, TimeoutError) and patience < HANG_SECONDS:
                 await asyncio.sleep(0.2)
-                return f"{await self.request(messages, stream, is_retry=True)} after the client gave up once"
+                return f"{await self.request(user, messages, stream, is_retry=True)} after the client gave up once"
+            if isinstance(error, aiohttp.ClientError) and user.socket in self.doomed:
+                return "lost its connection to the killed front end"
             self.complaints.append(f"a request hung or lost its connection: {error!r}")
             return "failed"
         self.slowest = max(self.slowest, time.monotonic() - began)
@@ -203,8 +245,8 @@ class Chaos:
         self.complaints.append(f"a request to {pod} failed with {response.status}: {text[-200:]!r}")
         return "failed"
 
-    def chat(self, body):
-        return self.session.post(f"http://{self.deployment.listen}/v1/chat/completions", json=body)
+    def chat(self, user, body):
+        return user.session.post(f"http://{self.deployment.listen}/v1/chat/completions", json=body)
 
     async def get(self, url, body=None):
         """The answer's text, or None unless it is a 200."""
@@ -239,23 +281,33 @@ class Chaos:
         loads = re.findall(r"^warmpod_\w*in_flight\S* (\S+)$", metrics, re.MULTILINE)
         if not loads or any(map(float, loads)):
             self.complaints.append(f"the router's load did not return to zero: {loads}")
+        if self.deployment.processes > 1 and "warmpod_router_front_end_restarts_total 1.0" not in metrics:
+            self.complaints.append("a front end ended that was not killed")
 
 
-async def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--requests", type=int, default=10_000)
-    parser.add_argument("--seed", type=int, default=1)
-    options = parser.parse_args()
-    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+async def fails(options, processes):
+    print(f"With --processes {processes}:")
     with ExitStack() as stack:
         async with aiohttp.ClientSession() as session, scripted_pods({}) as ((broken_pod,), _, seen):
-            chaos = Chaos(Deployment(stack, broken_pod, seen), session, options.requests, options.seed)
+            chaos = Chaos(Deployment(stack, broken_pod, seen, processes), session, options.requests, options.seed)
             await chaos.run()
     for outcome, count in chaos.outcomes.most_common():
         print(f"{count:>7} {outcome}")
     for complaint in chaos.complaints[:20]:
         print(f"FAILED: {complaint}")
     return bool(chaos.complaints)
+
+
+async def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument(
+        "--processes", type=int, action="append", help="the router's. Default: a run with 1, and with 3"
+    )
+    options = parser.parse_args()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, asyncio.current_task().cancel)
+    return any([await fails(options, processes) for processes in options.processes or (1, 3)])
 
 
 if __name__ == "__main__":
