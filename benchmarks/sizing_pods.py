@@ -27,7 +27,7 @@ SYSTEM_PROMPT = "You are helpful. " * 64
 KEPT_CONVERSATIONS = 100
 _LABELS = 'engine="0",model_name="demo"'
 # Most of an engine's 60 KB of metrics are histograms that a router must skip.
-_METRICS = "".join(
+METRICS = "".join(
     [
         *(f'vllm:request_prefill_time_seconds_bucket{{{_LABELS},le="{edge}.0"}} 12345.0\n' for edge in range(650)),
         *(f"vllm:{name}{{{_LABELS}}} 0.0\n" for name in ("num_requests_running", "num_requests_waiting")),
@@ -68,7 +68,7 @@ class Pod:
 async def answer_get(request):
     if request.path == "/v1/models":
         return json_response({"data": [{"id": "demo", "root": "demo"}]})
-    return web.Response(text=_METRICS if request.path == "/metrics" else "")
+    return web.Response(text=METRICS if request.path == "/metrics" else "")
 
 
 async def main(count):
