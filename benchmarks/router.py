@@ -249,8 +249,8 @@ CAPTURING, NO_HISTORY = "warmpod, capturing", "warmpod, no request history"
 WITHOUT_HISTORY = """
 from unittest.mock import patch
 from warmpod.cli import main
-names = "scheduling.scheduler.cheapest_few", "scheduling.scheduler.longest_prefix", "status.board.PastRequests.add"
-for name in names:
+patch("warmpod_router.scheduling.assignment.cheapest_few", lambda *_: ()).start()
+for name in "scheduling.assignment.longest_prefix", "status.board.PastRequests.add":
     patch(f"warmpod_router.{name}", lambda *_: None).start()
 main()
 """
@@ -266,6 +266,17 @@ CASES = {
     "stream": (Streams, ("warmpod", "vllm-router", "smg")),
     "picker-chat": (NewChats, ("warmpod", *PICKERS)),
     "picker-stream": (Streams, (*PICKERS, "warmpod")),
+}
+# The highest ratio wanted, by case and row.
+TARGETS = {
+    ("chat", "vllm-router"): 0.5,
+    ("chat-turn", "vllm-router"): 0.6,
+    ("turn", "smg"): 0.75,
+    ("turn", NO_CACHE): 0.4,
+    ("messages-turn", "warmpod"): 1.2,
+    ("capture", NO_HISTORY): 1.05,
+    ("stream", "vllm-router"): 1.3,
+    ("picker-stream", "Envoy, beside picker, streams sampled"): 0.5,
 }
 
 
@@ -283,14 +294,15 @@ async def measure(kind, routers, rounds):
     return {row: values[1:] for row, values in costs.items()}  # The first round warms up.
 
 
-def report(kind, routers, costs):
+def report(kind, routers, costs, case=None):
     rows, ours = [], costs[routers[0].name]
     exact = {r.name: f"{statistics.mean(r.predictions):.1%}" for r in routers if r.predictions}
     for row, values in costs.items():
         ratio = statistics.median(mine / theirs for mine, theirs in zip(ours, values, strict=True))
         spread = f"{min(values):.1f} to {max(values):.1f}"
-        rows.append((row, f"{statistics.median(values):.1f}", spread, f"{ratio:.2f}", exact.get(row, "")))
-    columns = ("Router", f"CPU us per {kind.unit}", "Range", f"{routers[0].name} / this", "Exact predictions")
+        target = f"{most}: {'met' if ratio <= most else 'missed'}" if (most := TARGETS.get((case, row))) else ""
+        rows.append((row, f"{statistics.median(values):.1f}", spread, f"{ratio:.2f}", target, exact.get(row, "")))
+    columns = ("Router", f"CPU us per {kind.unit}", "Range", f"{routers[0].name} / this", "Target", "Exact predictions")
     print_table(kind.__doc__, columns, rows)
 
 
@@ -304,7 +316,7 @@ def main():
         kind, names = CASES[case]
         with ExitStack() as stack:
             routers = [start(stack, name, arguments.tokenizer, kind.events) for name in names]
-            report(kind, routers, uvloop.run(measure(kind, routers, arguments.rounds)))
+            report(kind, routers, uvloop.run(measure(kind, routers, arguments.rounds)), case)
 
 
 if __name__ == "__main__":
