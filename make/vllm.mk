@@ -29,4 +29,5 @@ $(VLLM)/.nixl: $(VLLM)/.ready
 	touch $@
 
 test-vllm: dev vllm $(VLLM)/.nixl templates
-	$(BIN)/pytest -s tests/vllm/real_vllm.py tests/vllm/real_agents.py tests/vllm/real_ranks.py tests/vllm/real_adapters.py
+	$(BIN)/pytest -s tests/vllm/real_vllm.py tests/vllm/real_agents.py tests/vllm/real_ranks.py tests/vllm/real_adapters.py \
+		tests/vllm/real_split.py

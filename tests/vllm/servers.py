@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.support.models import SMOLLM2
-from tests.support.processes import ProcessGroup, free_address
+from tests.support.processes import ProcessGroup, free_address, free_port
 
 VLLM_PYTHON = Path(__file__).parents[2] / ".venv-vllm/bin/python"
 MAX_MODEL_LEN = 1024
@@ -25,7 +25,7 @@ _ENVIRONMENT = {
 class Vllm(ProcessGroup):
     """Unless `flags` say otherwise, its cache has 48 blocks of 32 tokens, so that a few chats evict each other."""
 
-    def __init__(self, *flags, model=SMOLLM2, events=None, replay=None):
+    def __init__(self, *flags, model=SMOLLM2, events=None, replay=None, env=None):
         self.id = free_address()
         self.url = f"http://{self.id}"
         host, port = self.id.split(":")
@@ -38,11 +38,20 @@ class Vllm(ProcessGroup):
             *("--host", host, "--port", port),
             *("--dtype", "bfloat16", "--enforce-eager", "--block-size", 32, "--num-gpu-blocks-override", 48),
             *("--max-model-len", MAX_MODEL_LEN, "--max-num-seqs", 8, "--kv-cache-memory-bytes", 2**28, *flags),
-            env=_ENVIRONMENT,
+            env=_ENVIRONMENT | (env or {}),
         )
 
     def ready(self):
         return self.wait_for(f"{self.url}/health", seconds=1200)
+
+
+def with_nixl(role, *flags, connector="NixlConnector", **options):
+    """A server for one role of a split request. Its transfers stay on loopback."""
+    kind = {"prefill": "kv_producer", "decode": "kv_consumer"}[role]
+    config = json.dumps({"kv_connector": connector, "kv_role": kind, "kv_buffer_device": "cpu"})
+    env = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo", "AWS_EC2_METADATA_DISABLED": "true"}
+    env |= {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": str(free_port())}
+    return Vllm("--kv-transfer-config", config, *flags, env=env, **options)
 
 
 def write_adapter(folder, seed):
