@@ -2,6 +2,15 @@
 
 `rolling` and `scale-in` run on thirds of the agents' conversations, each about half of what 16 pods sustain.
 `--calibrate` shows that. `autoscaling` gives each signal the threshold with which it meets the goal most cheaply.
+
+`rolling` misses its target: --warm removes 33% of the rise, and 47% on the tuning trace. On that trace's hardest third,
+the rise is 1.81 s without warming and 1.29 s with it. These did not close the gap:
+
+- warming every conversation, however unlikely its next turn: 1.36 s;
+- also filling caches to 97%, valuing early copies fully, and resting half as long: 1.23 s;
+- steps of a second with no rest: 1.10 s, but a whole turn takes a second longer.
+
+Without the copies ahead of a rolling update, the rise is 1.97 s.
 """
 
 import argparse
