@@ -51,8 +51,8 @@ def start(stack, processes, *flags):
     return Router(port, f"http://{admin}", router.wait_for(f"http://{admin}/readyz", 300).pid)
 
 
-def request(content, **fields):
-    body = msgspec.json.encode({"model": MODEL, "messages": [SYSTEM, {"role": "user", "content": content}], **fields})
+def request(content, system=SYSTEM, **fields):
+    body = msgspec.json.encode({"model": MODEL, "messages": [system, {"role": "user", "content": content}], **fields})
     return b"POST %b HTTP/1.1\r\nHost: router\r\nContent-Length: %d\r\n\r\n%b" % (CHAT.encode(), len(body), body)
 
 
@@ -74,9 +74,14 @@ class StreamClient(asyncio.Protocol):
 
     def data_received(self, data):
         self.tokens += data.count(CHUNK)
-        assert not data.startswith(b"HTTP/1.1 ") or data.startswith(b"HTTP/1.1 200"), data[:300]
-        if DONE in data:
+        if data.startswith(b"HTTP/1.1 ") and not data.startswith(b"HTTP/1.1 200"):
+            self.ended.set_exception(AssertionError(data[:1000]))
+        elif DONE in data:
             self.ended.set_result(None)
+
+    def connection_lost(self, _):
+        if not self.ended.done():
+            self.ended.set_exception(ConnectionError("a stream was cut short"))
 
 
 async def stream_turn(router, requests, rate):
@@ -115,10 +120,13 @@ def share(stack, options):
     tokenizer, generator = load_tokenizer(options.tokenizer), random.Random(1)
 
     def chat():
-        # The template and the system prompt take 32 tokens.
+        # No two chats share a block, since the pods report no hit. The template and the system prompt take 32 tokens.
+        system = {"role": "system", "content": f"You are assistant {generator.getrandbits(48)}."}
         content = tokenizer.decode(tokenizer.encode(text(generator, 30_000))[: PROMPT_TOKENS - 32])
-        return request(content, max_tokens=OUTPUT_TOKENS, stream=True)
+        return request(content, system, max_tokens=OUTPUT_TOKENS, stream=True)
 
+    for router in routers.values():  # Each front end loads its tokenizer at its first request.
+        uvloop.run(stream_turn(router, [chat() for _ in range(24)], 6))
     rounds = {processes: [] for processes in routers}
     for _ in range(1 + options.rounds):
         for processes, router in routers.items():
@@ -147,6 +155,9 @@ def share(stack, options):
         ),
         ("Total CPU with 4 processes, over 1", f"{total:.2f}", f"1.15: {verdict(total <= 1.15)}"),
     ]
+    if own <= 0:
+        print("The machine is too busy to tell the cost of requests from that of polling.")
+        rows = [rows[3], rows[5], rows[7]]
     print_table(f"{share.__doc__} {options.pods} pods.", ("Measure", "Figure", "Target"), rows)
 
 
