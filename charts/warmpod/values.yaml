@@ -131,8 +131,9 @@ scaling:
     #    maxReplicas: 16
     # The labels of the routers' series in Prometheus. Default: those that monitoring.serviceMonitor gives them.
     metricLabels: {}
-    # For a Prometheus that asks for credentials: {name: a TriggerAuthentication}, and such as {authModes: bearer}.
-    authenticationRef: {}
+    # For a Prometheus that asks for credentials.
+    authenticationRef: {name: "", kind: TriggerAuthentication}
+    # More of the trigger's metadata, such as {authModes: bearer}.
     triggerMetadata: {}
 
 indexer:

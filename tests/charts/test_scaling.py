@@ -58,6 +58,9 @@ def test_keda_takes_over_the_number_of_serving_pods(cluster):
     other = render(*KEDA, own, *options)["ScaledObject", "big"]
     assert 'model="a/b", namespace="llm", role="prefill"' in other["spec"]["triggers"][0]["metadata"]["query"]
 
+    assert "authenticationRef" not in scaled["spec"]["triggers"][0]
+    assert other["spec"]["triggers"][0]["authenticationRef"] == {"name": "login", "kind": "TriggerAuthentication"}
+
     namespace, crds = cluster.new_namespace(), Path(__file__).parent / "crds.yaml"
     namespace.run("kubectl", "apply", "--filename", crds)
     namespace.run("kubectl", "wait", "--for=condition=Established", "crd/scaledobjects.keda.sh")

@@ -39,8 +39,8 @@ spec:
         {{- with $keda.triggerMetadata }}
         {{- include "warmpod.textMap" . | nindent 8 }}
         {{- end }}
-      {{- with $keda.authenticationRef }}
+      {{- if $keda.authenticationRef.name }}
       authenticationRef:
-        {{- toYaml . | nindent 8 }}
+        {{- toYaml $keda.authenticationRef | nindent 8 }}
       {{- end }}
 {{- end }}
