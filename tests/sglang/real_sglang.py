@@ -182,5 +182,7 @@ def test_adapters_are_loaded_on_demand(tmp_path):
     folder = write_model(tmp_path / "model")
     adapters = {name: write_adapter(tmp_path / name, seed) for seed, name in enumerate(["theirs", "a", "b", "c"])}
     flags = ["--page-size", PAGE_SIZE, "--enable-lora", "--lora-backend", "torch_native", "--max-loras-per-batch", 2]
-    with Sglang(folder, *flags, "--lora-paths", f"theirs={adapters.pop('theirs')}") as engine:
-        check_adapter_sources(engine.ready().url, adapters, "--tokenizer", f"{MODEL}={folder}")
+    (key := tmp_path / "key").write_text("admin")
+    with Sglang(folder, *flags, "--admin-api-key=admin", "--lora-paths", f"theirs={adapters.pop('theirs')}") as engine:
+        options = "--tokenizer", f"{MODEL}={folder}", "--engine-api-key-file", key
+        check_adapter_sources(engine.ready().url, adapters, *options)

@@ -118,7 +118,8 @@ class Sglang(Engine):
     adapter_routes = AdapterRoutes(
         "/load_lora_adapter",
         "/unload_lora_adapter",
-        "SGLang needs --enable-lora, --max-lora-rank and --lora-target-modules.",
+        "SGLang needs --enable-lora, --max-lora-rank, --lora-target-modules, "
+        "and the key of the router's --engine-api-key-file as its --admin-api-key.",
     )
     advice = Advice(
         caching_on="Start the engine without --disable-radix-cache.",

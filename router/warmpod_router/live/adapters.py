@@ -194,6 +194,6 @@ def _seats(pod: Pod) -> int:
 
 def _message(reply: Reply) -> str:
     match reply.json():
-        case {"error": {"message": str(text)}} | {"error_message": str(text)} | {"detail": str(text)}:
+        case {"error": {"message": str(text)} | str(text)} | {"error_message": str(text)} | {"detail": str(text)}:
             return repr(text[:300]) + "."
     return repr(reply.body[:300].decode(errors="replace")) + "."
