@@ -99,6 +99,7 @@ def main():
         ratio = statistics.median(mine / theirs for mine, theirs in zip(costs["split"], costs["whole"], strict=True))
         medians = (f"{statistics.median(costs[name]):.1f}" for name in ("whole", "split"))
         rows.append((case, kind.unit, *medians, f"{ratio:.2f}", "met" if ratio <= TARGET else "missed"))
+        print(*rows[-1], sep="  ", file=sys.stderr)
     print_table(
         "The router's CPU", ("Case", "For each", "Whole (us)", "Split (us)", "Ratio", f"{TARGET} or less"), rows
     )
