@@ -112,6 +112,7 @@ class ScalingReporter:
 
     async def _update(self) -> None:
         while True:
+            self._next_prompt = {}  # The scheduler does not take the prompt of every leg.
             self.planner.update(time.monotonic())
             await asyncio.sleep(max(UPDATE_SECONDS, len(self._fleet.pods) / _UPDATED_PODS_RATE))
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import get_args
 
 import msgspec
@@ -80,7 +81,7 @@ class WarmingSender:
             with contextlib.suppress(ScorerUnavailable):
                 request.scores = await self._scorer.score(prompt, None, _BEST_PODS, [job.target.pod])
         if step := self.warmer.start(job, request, time.monotonic()):
-            prompt.tokens = prompt.tokens[: step.tokens]
+            prompt = replace(prompt, tokens=prompt.tokens[: step.tokens])
             is_served = await self._send(self._fleet.pods[step.target.pod], step, prompt, request)
             self.warmer.finish(step, is_served, time.monotonic())
             self._failures += not is_served

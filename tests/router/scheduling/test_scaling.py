@@ -136,6 +136,24 @@ def test_pods_wanted_rises_within_seconds_and_falls_slowly_without_flapping():
     assert fleet.planner.wanted() == {POOL: 1}
 
 
+def test_a_pod_that_went_down_with_a_queue_asks_for_no_pods():
+    fleet = Scaled()
+    fleet.serve(8000)
+    fleet.measure("b", running=40, waiting=200)
+    assert fleet.offer(420, per_second=0)[-1] > 0
+    assert fleet.offer(20, per_second=0)[-1] == 0
+
+
+def test_a_router_survives_days_on_standby():
+    fleet = Scaled()
+    fleet.serve(80_000)
+    for _ in range(3 * 24 * 12):
+        fleet.now += 300
+        fleet.measure("a", running=8, waiting=4)
+        fleet.planner.update(fleet.now)
+    assert fleet.planner.wanted()[POOL] == 1
+
+
 def test_a_new_router_gives_no_pod_away():
     fleet = Scaled("abcdef")
     fleet.serve(8000)
@@ -273,6 +291,35 @@ def test_the_token_ids_are_bounded():
     fleet.remove_pod("a")
     fleet.survey()
     assert {tokens[0] for _, tokens, _ in fleet.warm()} == {prompt.tokens[0] for prompt in prompts[-2:]}
+
+
+def test_a_prompt_with_a_huge_salt_is_not_kept():
+    fleet = Scaled()
+    fleet.converse("a", 10_000, salt="s" * 100_000)
+    assert [run.turn.prompt for run in fleet.planner.recent.newest_first()] == [None]
+
+
+def test_a_job_is_dropped_if_its_turn_has_no_prompt():
+    fleet = Scaled()
+    prompt = fleet.converse("a", 10_000)
+    fleet.remove_pod("a")
+    fleet.survey()
+    (job,) = fleet.warmer.jobs.values()
+    # Between the survey and the plan comes a turn that is not kept, and after the plan one that is held.
+    job.turn = Turn(0, fleet.now, job.turn.odds, False, {}, served_by=job.turn.served_by)
+    job.run.turn = Turn(1, fleet.now, job.turn.odds, False, {}, prompt=prompt)
+    assert fleet.warm() == []
+
+
+def test_a_prefix_that_a_joining_pod_cannot_take_does_not_delay_the_next():
+    fleet, hot, mild = Scaled(), text(2048), text(2048)
+    for system in [hot] * 9 + [mild] * 3:
+        fleet.serve(system + text(1500), to=["a"])
+    fleet.set_pod("c")
+    fleet.survey()
+    (job,) = fleet.warmer.due(fleet.now)
+    assert fleet.warmer.start(job, Harness.request(fleet, job.prompt(), to=["a"]), fleet.now) is None
+    assert [(pod, tokens) for pod, tokens, _ in fleet.warm()] == [("c", mild)]
 
 
 def test_a_pod_that_fails_is_not_asked_for_ever():

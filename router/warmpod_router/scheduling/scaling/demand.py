@@ -25,6 +25,7 @@ IDLE_SECONDS = 300.0
 """A pool that has had no request for this long needs no pod."""
 _MOST_ROUTERS = 64
 _FEW_REQUESTS = 0.1  # A mean of fewer requests in flight is mostly chance.
+_LEAST_RATE = 1e-12  # Rates fade in a standby router, until dividing by them overflows.
 
 
 class Rates:
@@ -139,7 +140,7 @@ class Demand:
     ) -> float:
         """`shares` are this pool's parts of the model's prefills and decodes. `working_set` is from the survey."""
         pool, (requests, prefill, decode, output, *missed) = self.pool, self._slow.means
-        if not (whole := prefill * pool.prefill_pace + decode * pool.decode_pace):
+        if requests < _LEAST_RATE or not (whole := prefill * pool.prefill_pace + decode * pool.decode_pace):
             return 0.0
         surge = max([(quick.means[0] - _SURE * quick.error) / whole for quick in self._quick])
         times = max(share.routers, share.routers_lately * surge) + waiting / requests / _BACKLOG_SECONDS

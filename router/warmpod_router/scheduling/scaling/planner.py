@@ -8,7 +8,7 @@ from warmpod_indexer.scores import PodState
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.queue import HoldQueue
 from warmpod_router.scheduling.scaling.demand import IDLE_SECONDS, Demand, Share
-from warmpod_router.scheduling.scaling.recent import RecentPrefixes, ReturnOdds, Turn
+from warmpod_router.scheduling.scaling.recent import HORIZON_SECONDS, RecentPrefixes, ReturnOdds, Turn
 from warmpod_router.scheduling.scaling.survey import PoolName, Survey
 from warmpod_router.scheduling.scaling.turnover import Turnover
 from warmpod_router.scheduling.state.ledger import Ledger
@@ -20,6 +20,7 @@ _SWAMPED_SECONDS = 10.0
 _OTHER_HOLDERS = 3
 _MOST_MODELS = 1024
 _MOST_UNASSIGNED = 2**14
+_LONGEST_SALT = 256  # A salt is kept with its prompt, and clients choose its length.
 
 PromptOf = Callable[[int], Prompt | None]
 """A leg's token ids, while it is being submitted."""
@@ -80,7 +81,8 @@ class ScalingPlanner:
             if score.cached_tokens and (target := self._ledger.target(score.pod, score.rank)):
                 turn.holders[target] = score.cached_tokens
         prompt = self._prompt_of(request.leg) if self._prompt_of and match.has_tokens and not request.variants else None
-        self.recent.add(found, turn, None if prompt is None or prompt.media else prompt)
+        is_kept = prompt is not None and not prompt.media and len(prompt.salt or "") <= _LONGEST_SALT
+        self.recent.add(found, turn, prompt if is_kept else None)
         self._unassigned[request.leg] = turn
         if len(self._unassigned) > _MOST_UNASSIGNED:
             del self._unassigned[next(iter(self._unassigned))]
@@ -96,6 +98,7 @@ class ScalingPlanner:
     def take_survey(self, open_pods: Container[str], now: float) -> Iterator[None]:
         """Yields now and then, so that its caller can do other work."""
         self.recent.expire(now)
+        self._unassigned = {leg: turn for leg, turn in self._unassigned.items() if now - turn.at < HORIZON_SECONDS}
         targets = [each for each in self._ledger.targets() if each.pod in open_pods]
         self.turnover.update(targets, not len(self.recent), now)
         survey = Survey(now, open_pods, self.turnover.outdated_pods())
@@ -107,6 +110,7 @@ class ScalingPlanner:
         elapsed, self._updated_at = 0.0 if self._updated_at is None else now - self._updated_at, now
         members: defaultdict[PoolName, list[Target]] = defaultdict(list)
         for target in self._ledger.targets():
+            target.drop_stale_metrics(now)  # A pod that is down would otherwise keep its last queue.
             members[target.pool.model, target.pool.role].append(target)
         for (name, _), targets in members.items():
             if name:

@@ -139,7 +139,7 @@ class Warmer:
         assert target is not None
         eligible, match = self._scheduler.eligible(scored), self._scheduler.match(scored)
         if scored.prompt is None or target.pod not in eligible or target.removed:
-            self._fail(job, target, now)
+            self._fail(job)  # The target may lack only this job's adapter, so it goes on with other jobs.
             return None
         own, end = match.candidates([target], now)[0], min(job.run.end, match.tokens)
         job.done = max(job.done, own.cached)
@@ -173,7 +173,8 @@ class Warmer:
         job.is_busy, memory = False, self._ledger.memory
         self._ledger.close_warming(target, booking, now)
         if not served:
-            self._fail(job, target, now)
+            self._rests_until[target] = now + _FAILURE_SECONDS
+            self._fail(job)
             return
         self.tokens[job.reason] += booking.new_tokens
         job.done, holders = tokens, job.run.turn.holders
@@ -214,7 +215,7 @@ class Warmer:
             job.turn = run.turn
         if job.target is not None and not self._may_take(job, job.target):
             job.move(None)
-        return bool(job.turn.served_by)
+        return bool(job.turn.served_by) and job.turn.prompt is not None
 
     def _can_warm(self, target: Target) -> bool:
         """A slot holds one conversation, and some pods take only the legs of split requests."""
@@ -267,8 +268,7 @@ class Warmer:
             self._planner.survey.holdings[target].insert(0, holding)
         return job.has_room
 
-    def _fail(self, job: WarmingJob, target: Target, now: float) -> None:
-        self._rests_until[target] = now + _FAILURE_SECONDS
+    def _fail(self, job: WarmingJob) -> None:
         job.failures += 1
         if job.failures >= _MOST_FAILURES or job.reason == "shared":
             self._end(job)

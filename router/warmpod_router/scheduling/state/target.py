@@ -170,8 +170,11 @@ class Target:
         if now >= self._refreshed_at + _REFRESH_SECONDS:
             self._refreshed_at = now
             self.speeds.refresh(now)
-            if self.engine and now - self.engine.measured_at > _STALE_METRICS_SECONDS:
-                self.engine, self.outside, self.memory_scale, self.max_running = None, OtherLoad(), None, None
+            self.drop_stale_metrics(now)
+
+    def drop_stale_metrics(self, now: float) -> None:
+        if self.engine and now - self.engine.measured_at > _STALE_METRICS_SECONDS:
+            self.engine, self.outside, self.memory_scale, self.max_running = None, OtherLoad(), None, None
 
     def share(self, now: float) -> SharedLoad:
         self.settle(now)
