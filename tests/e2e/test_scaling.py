@@ -128,6 +128,29 @@ def test_scaling_from_zero(fleet, tmp_path, processes, remote):
             router.ask("Hello", model="dmeo")
 
 
+def test_an_alias_waits_for_any_of_its_models(fleet, tmp_path):
+    flags = "--wait-for-pods", 20, "--alias", "chat=retired:999999,demo:1"
+    with routing(tmp_path, [], *flags) as router, ThreadPoolExecutor() as pool:
+        asked = pool.submit(router.ask, "Hello", model="chat")
+        wait_until(lambda: router.metric("warmpod_router_awaiting_pods") == 1)
+        router.set_pods(fleet[0].pod)
+        assert asked.result()[0] == fleet[0].id
+
+
+def test_a_listed_adapter_waits_while_its_base_model_s_pods_drain(tmp_path):
+    flags = "--wait-for-pods", 20, "--adapter-source", "sql=/adapters/sql"
+    with (
+        workers(1, *INSTANT, "--adapter-routes") as (worker,),
+        routing(tmp_path, [f"{worker.pod},drain=true"], *flags) as router,
+        ThreadPoolExecutor() as pool,
+    ):
+        asked = pool.submit(router.ask, "Hello", model="sql")
+        wait_until(lambda: asked.done() or router.metric("warmpod_router_awaiting_pods") == 1)
+        assert router.metric("warmpod_router_pods_wanted") == router.metric(WANTED) == 1
+        router.set_pods(worker.pod)
+        assert asked.result()[0] == worker.id
+
+
 def test_the_wait_for_a_pod_ends_with_its_cause(tmp_path):
     with routing(tmp_path, [], "--wait-for-pods", 0.2) as router:
         with pytest.raises(urllib.error.HTTPError, match="503") as refusal:

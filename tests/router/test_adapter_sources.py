@@ -2,6 +2,8 @@
 
 import json
 import random
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -13,6 +15,8 @@ import pytest
 from tests.support.calls import call, metric_sum
 from tests.support.fleet import INSTANT, Worker, pod_flags, workers
 from tests.support.processes import free_address, wait_until, warmpod
+from warmpod_indexer.fleet.calls import Reply
+from warmpod_router.live.adapters import describe_failure
 from warmpod_router.protocol.adapter_sources import AdapterSource
 
 SEATS = 2
@@ -118,6 +122,40 @@ def test_a_drained_pod_s_adapter_is_loaded_elsewhere(pods, tmp_path):
     with router([], "--config", tmp_path / "router.yaml") as it:
         configure(first := it.ask("a").headers["x-warmpod-pod"])
         wait_until(lambda: it.ask("a").headers["x-warmpod-pod"] != first, "the other pod to answer")
+
+
+def test_a_load_moves_on_when_its_pod_leaves(pods, tmp_path):
+    def configure(pod):
+        (tmp_path / "router.yaml").write_text(f"pod: ['{pod.pod}']")
+
+    configure(pods[0])
+    with router([], *SOURCES, "--config", tmp_path / "router.yaml") as it, ThreadPoolExecutor(1) as threads:
+        assert it.ask("a").status == 200
+        (tmp_path / "router.yaml").write_text(f"pod: ['{pods[0].pod}', '{pods[1].pod},drain=true']")
+        wait_until(lambda: metric_sum(it.admin, "warmpod_pod_healthy") == 2)
+        pods[0].process.send(signal.SIGSTOP)
+        try:
+            asked = threads.submit(it.ask, "b")
+            time.sleep(0.3)
+            configure(pods[1])
+            assert asked.result(20).headers["x-warmpod-pod"] == pods[1].id
+        finally:
+            pods[0].process.send(signal.SIGCONT)
+
+
+@pytest.mark.parametrize(
+    ("status", "body", "is_off"),
+    [
+        (404, {"detail": "Not Found"}, True),
+        (404, {"error": {"message": "Loading lora a failed: No adapter found for /adapters/a"}}, False),
+        (500, {"error": {"message": "LoRA rank 64 is greater than max_lora_rank 16."}}, False),
+        (400, {"error_message": "No such folder"}, False),
+        (200, "Success", False),
+    ],
+)
+def test_the_engine_s_flags_are_named_only_if_its_route_is_off(status, body, is_off):
+    text = describe_failure(Reply(status, json.dumps(body).encode()), "/adapters/a", "It needs --enable-lora.")
+    assert ("--enable-lora" in text) == is_off
 
 
 def test_a_failed_load_names_its_cause(pods):

@@ -108,9 +108,12 @@ class Pipeline:
             _free_frames(error)
         context.body, context.body_hash, context.scored_at = body, body_hash, None
         context.memory.resize(len(body))
-        started = time.monotonic()
+        started, alias = time.monotonic(), self.intake.aliases.by_name.get(context.alias or "")
+        models = tuple(model for model, weight in alias.weights if weight) if alias else ()
         try:
-            await self.scheduler.await_model(AwaitModel(context.number, context.request.model, is_held=True))
+            await self.scheduler.await_model(
+                AwaitModel(context.number, context.request.model, is_held=True, alternatives=models)
+            )
         finally:
             context.held_seconds += time.monotonic() - started
         context.request = request

@@ -44,8 +44,8 @@ class AdapterLoader:
         self._listed: dict[str, Collection[str]] = {}
         """The adapters in each pod's last listing."""
         self._loading: dict[str, asyncio.Task[None]] = {}
-        self._arriving: dict[str, str] = {}
-        """The pod on which each adapter is being loaded."""
+        self._arriving: dict[str, tuple[Pod, asyncio.Timeout]] = {}
+        """The pod on which each adapter is being loaded, and the timeout that ends the load if that pod leaves."""
         self._failed: dict[str, tuple[float, str]] = {}
         self._checked_at: dict[tuple[str, bool], float] = {}
         self._changes = Counter(
@@ -120,40 +120,48 @@ class AdapterLoader:
 
     async def _load(self, source: AdapterSource, pods: list[Pod]) -> None:
         name, by_id = source.name, {pod.id: pod for pod in pods}
-        seats = {pod.id: _seats(pod) for pod in pods if pod.engine.adapter_routes}
-        cause = f"{pods[0].engine} has no route that loads adapters."
+        has_routes = any(pod.engine.adapter_routes for pod in pods)
+        cause = None if has_routes else f"{pods[0].engine} has no route that loads adapters."
         try:
             with self.wanted(name):
-                for _ in range(min(_PODS_TRIED, len(seats))):
+                for _ in range(_PODS_TRIED):
+                    # Pods may leave or change while another is tried.
+                    seats = {pod.id: _seats(pod) for pod in by_id.values() if pod.healthy and pod.engine.adapter_routes}
+                    if not seats:
+                        break
                     chosen, unload = self._placer.place(name, seats, time.monotonic())
-                    del seats[chosen]
-                    if (failure := await self._load_on(by_id[chosen], source, unload)) is None:
+                    if (failure := await self._load_on(pod := by_id.pop(chosen), source, unload)) is None:
                         return
-                    cause = f"on pod {chosen}, {failure}"
-                    log.warning("cannot load the adapter %s %s", name, cause)
-            self._failed[name] = time.monotonic() + _PAUSE_SECONDS, cause
+                    log.warning("cannot load the adapter %s on pod %s, %s", name, chosen, failure)
+                    if self._fleet.pods.get(chosen) is pod:  # A pod that has left says nothing about the adapter.
+                        cause = f"on pod {chosen}, {failure}"
+            if cause:
+                self._failed[name] = time.monotonic() + _PAUSE_SECONDS, cause
         finally:
             del self._loading[name]
 
     async def _load_on(self, pod: Pod, source: AdapterSource, unload: list[str]) -> str | None:
         """Returns the cause of a failure."""
         assert pod.engine.adapter_routes
-        name, placer, (load_route, unload_route, advice) = source.name, self._placer, pod.engine.adapter_routes
+        name, placer, (load_route, unload_route, requirement) = source.name, self._placer, pod.engine.adapter_routes
         # The seat is taken and the old adapters get no more requests, before any other load can be planned.
-        self._arriving[name] = pod.id
+        self._arriving[name] = pod, (until_it_leaves := asyncio.timeout(None))
         placer.set_adapters(pod.id, {*placer.adapters_on(pod.id), name}.difference(unload))
         self._fleet.withdraw_adapters(pod, unload)
         try:
-            for idle in unload:
-                if (await self._fleet.call(pod, "POST", unload_route, {"lora_name": idle})).status == 200:
-                    self._changes.labels(idle, "unloaded").inc()
-            body = {"lora_name": name, "lora_path": source.path}
-            reply = await self._fleet.call(pod, "POST", load_route, body, timeout=_LOAD_SECONDS)
-            failure = f"the engine answered {reply.status}: {_message(reply)} {advice}"
-            # The listing decides, since an engine refuses an adapter that another router has just loaded.
-            await self._fleet.read_models(pod)
+            async with until_it_leaves:
+                for idle in unload:
+                    if (await self._fleet.call(pod, "POST", unload_route, {"lora_name": idle})).status == 200:
+                        self._changes.labels(idle, "unloaded").inc()
+                body = {"lora_name": name, "lora_path": source.path}
+                reply = await self._fleet.call(pod, "POST", load_route, body, timeout=_LOAD_SECONDS)
+                failure = describe_failure(reply, source.path, requirement)
+                # The listing decides, since an engine refuses an adapter that another router has just loaded.
+                await self._fleet.read_models(pod)
         except EngineError as error:
             failure = f"{error}."
+        except TimeoutError:
+            failure = "which has left."
         finally:
             del self._arriving[name]
         self._on_change(pod, Change.MODELS)
@@ -165,15 +173,18 @@ class AdapterLoader:
 
     def _on_change(self, pod: Pod, change: Change) -> None:
         placer, sources = self._placer, self._models.adapter_sources
-        if change is Change.REMOVED or self._fleet.pods.get(pod.id) is not pod:
+        if change is Change.REMOVED:
             self._listed.pop(pod.id, None)
             placer.set_adapters(pod.id, ())
-        elif change is Change.MODELS and pod.models:
+            for destination, timeout in self._arriving.values():
+                if destination is pod:
+                    timeout.reschedule(0)
+        elif change is Change.MODELS and pod.models and self._fleet.pods.get(pod.id) is pod:
             listed = pod.models.adapters
             # What a pod had when it was first seen is its operator's. A listed path that appears later is a router's.
             new = listed.keys() - self._listed.get(pod.id, listed)
             own = {name for name in new if name in sources and listed[name] == sources[name].path}
-            arriving = [name for name, destination in self._arriving.items() if destination == pod.id]
+            arriving = [name for name, (destination, _) in self._arriving.items() if destination is pod]
             own.update(listed.keys() & placer.adapters_on(pod.id), arriving)
             self._listed[pod.id] = listed
             placer.set_adapters(pod.id, own)
@@ -192,8 +203,17 @@ def _seats(pod: Pod) -> int:
     return next(filter(None, [pod.engine.adapter_seats, *reported]), _ASSUMED_SEATS)
 
 
+def describe_failure(reply: Reply, path: str, requirement: str) -> str:
+    """An engine explains its own refusals. Only a route that is turned off does not say what it needs."""
+    text = _message(reply)
+    if reply.status == 200:
+        return "the engine accepted it, but does not list it."
+    is_off = reply.status in (404, 405) and path not in text  # vLLM also answers 404 for a missing folder.
+    return f"the engine answered {reply.status}: {text[:300]!r}." + (f" {requirement}" if is_off else "")
+
+
 def _message(reply: Reply) -> str:
     match reply.json():
         case {"error": {"message": str(text)} | str(text)} | {"error_message": str(text)} | {"detail": str(text)}:
-            return repr(text[:300]) + "."
-    return repr(reply.body[:300].decode(errors="replace")) + "."
+            return text
+    return reply.body[:4096].decode(errors="replace")

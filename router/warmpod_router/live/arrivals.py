@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Sequence
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
@@ -41,13 +42,13 @@ class PodArrivals:
             self._scaling.asked_for(model)
         raise no_pod(model) if waits and self._scaling.has_served(model) and not self._has_pods(model) else error
 
-    async def await_pods(self, model: str | None) -> None:
+    async def await_pods(self, model: str | None, alternatives: Sequence[str]) -> None:
         """`--wait-for-pods`: holds a request that found no pod, until an autoscaler has started one."""
         seconds, scaling = self._settings.wait_for_pods, self._scaling
         scaling.awaiting_pods += 1
         try:
             async with asyncio.timeout(seconds):
-                while not self._has_pods(model):
+                while not (self._has_pods(model) or any(map(self._can_serve, alternatives))):
                     scaling.asked_for(model)
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(_ASK_AGAIN_SECONDS):
@@ -56,6 +57,9 @@ class PodArrivals:
             raise no_pod_in_time(model, seconds) from None
         finally:
             scaling.awaiting_pods -= 1
+
+    def _can_serve(self, model: str) -> bool:
+        return self.models.can_serve(model) and self._has_pods(model)
 
     def _has_pods(self, model: str | None) -> bool:
         base = (self.models.base_of(model) or self._scaling.base_of(model)) if model else None

@@ -34,6 +34,8 @@ class AwaitModel(LinkMessage):
     model: str | None
     is_held: bool = False
     """Whether to wait for as long as `--wait-for-pods` allows."""
+    alternatives: tuple[str, ...] = ()
+    """The models of the request's alias. A pod for any of them ends the wait."""
 
 
 class AwaitFirstChecks(LinkMessage):

@@ -96,13 +96,17 @@ class SchedulerService:
 
     async def await_model(self, question: link.AwaitModel) -> None:
         source = self.models.adapter_sources.get(question.model or "")
+        base = self.adapters.base_of(source) if source else question.model
         if question.is_held:
             self._forget(question.request)  # Its scores are of pods that are gone.
-            return await self.arrivals.await_pods(self.adapters.base_of(source) if source else question.model)
+            await self.arrivals.await_pods(base, question.alternatives)
+            return
+        await self.arrivals.await_model(base)
         if source:
-            await self.arrivals.await_model(self.adapters.base_of(source))
             await self.adapters.ensure(source, Submit(leg=0, model=source.name, adapter=source.name))
-        return await self.arrivals.await_model(question.model)
+            if not self.fleet.serving(source.name):  # No pod of its base model takes requests.
+                self.scaling.asked_for(base)
+                raise self.models.ineligible(Submit(leg=0, model=base))
 
     async def schedule(self, question: link.Schedule) -> link.Scheduled:
         if (source := self.models.adapter_sources.get(question.leg.model or "")) is None:
