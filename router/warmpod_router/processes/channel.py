@@ -31,6 +31,14 @@ def _ids_from_bytes(_: type, packed: bytes) -> "array[int]":
 _encode = msgspec.msgpack.Encoder(enc_hook=_ids_as_bytes).encode
 
 
+def _packed(batch: list[object]) -> bytes:
+    try:
+        return _encode(batch)
+    except (UnicodeEncodeError, OverflowError):
+        # A client can send what MessagePack cannot hold: half a surrogate pair, or a number of over 64 bits.
+        return pickle.dumps(batch)
+
+
 class Channel:
     """The sockets lie in a folder that only the router's user can enter, so the peer is trusted."""
 
@@ -69,11 +77,12 @@ class Channel:
                 return
             data = inbox.recv(_NOBLOCK)
             try:
-                batch = pickle.loads(data) if data.startswith(_PICKLED) else self._decode(data)
-            except msgspec.DecodeError as error:
-                self._on_broken(f"a message cannot be read: {error}")
+                self._receive(pickle.loads(data) if data.startswith(_PICKLED) else self._decode(data))
+            except Exception as error:
+                # The rest of the batch is lost, and ZMQ signals nothing more until the socket has been emptied.
+                log.exception("cannot take a batch of messages")
+                self._on_broken(f"a message cannot be taken ({type(error).__name__})")
                 return
-            self._receive(batch)
         self._loop.call_soon(self.read)
 
     def close(self, *, flush: bool = False) -> None:
@@ -88,11 +97,9 @@ class Channel:
         if not batch or self._outbox.closed:
             return
         try:
-            data = _encode(batch)
-        except (UnicodeEncodeError, OverflowError):
-            # A client can send what MessagePack cannot hold: half a surrogate pair, or a number of over 64 bits.
-            data = pickle.dumps(batch)
-        try:
-            self._outbox.send(data, _NOBLOCK)
+            self._outbox.send(_packed(batch), _NOBLOCK)
         except zmq.Again:
             self._on_broken("messages are not being read")
+        except Exception as error:
+            log.exception("cannot send a batch of messages")
+            self._on_broken(f"a message cannot be sent ({type(error).__name__})")
