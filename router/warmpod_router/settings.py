@@ -99,6 +99,9 @@ class RouterSettings(RemoteSettings, IndexingSettings):
             raise UsageError(f"--processes is at most {_MOST_PROCESSES}, not {self.processes}")
         if self.processes > 1 and sys.platform != "linux":
             raise UsageError("--processes needs Linux, which spreads a port's connections over processes")
+        for flag, address in (("--listen", self.listen), ("--ext-proc", self.ext_proc)):
+            if self.processes > 1 and address and not address.port:
+                raise UsageError(f"--processes needs a fixed port in {flag}. With 0, each front end would get another")
         for name, count in Counter(alias.name for alias in set(self.alias)).items():
             if count > 1:
                 raise UsageError(f"--alias {name} is given twice. List all its models once, parted by commas")

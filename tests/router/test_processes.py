@@ -25,6 +25,9 @@ from tests.support.scripted_pods import (
     scripted_pods,
     stream,
 )
+from warmpod_proto.runtime.addresses import Address
+from warmpod_proto.runtime.errors import UsageError
+from warmpod_router.settings import RouterSettings
 
 LONG = chat("A long prefill. " * 1200, stream=True)
 """Until its first token, its pod has no room for another."""
@@ -228,3 +231,16 @@ async def test_no_second_router_shares_the_port_and_nothing_outlives_a_killed_sc
         it.process.kill()
         await eventually(lambda: not (is_alive(running) or is_alive(stopped)), seconds=10)
         assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"processes": 129}, "--processes is at most 128"),
+        ({"processes": 2, "listen": Address("127.0.0.1", 0)}, "a fixed port in --listen"),
+        ({"processes": 2, "ext_proc": Address("127.0.0.1", 0)}, "a fixed port in --ext-proc"),
+    ],
+)
+def test_settings_that_front_ends_cannot_run_with_are_refused(fields, cause):
+    with pytest.raises(UsageError, match=cause):
+        RouterSettings(**fields)
