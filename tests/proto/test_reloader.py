@@ -23,6 +23,7 @@ from warmpod_proto.runtime.reloader import Reloader
 from warmpod_proto.runtime.rpc import Health, channel_options, grpc_listening, new_server
 from warmpod_proto.runtime.security import BearerTokens, ClientTls, SecuritySettings
 from warmpod_proto.runtime.tasks import BackgroundTasks
+from warmpod_proto.runtime.watched_files import read_bytes
 
 
 def accepted(tokens, *offered):
@@ -109,3 +110,18 @@ async def test_http_and_grpc_get_a_new_certificate_and_new_authorities(tmp_path)
         await reloader.reload()
         assert await reached(new, new) == [True, True]
         assert await reached(old, new) == await reached(new, old) == [False, False]
+
+
+@pytest.mark.parametrize("broken", [0, 1])
+async def test_a_broken_source_does_not_keep_a_shared_file_from_other_processes(tmp_path, broken):
+    certificate, *authorities = paths = [tmp_path / name for name in ("certificate", "first", "second")]
+    for path in paths:
+        path.write_text("old\n")
+    reloader = Reloader(None)
+    for own in authorities:
+        reloader.follow(own.name, lambda own=own: (read_bytes(certificate), read_bytes(own)), lambda _: None)
+    certificate.write_text("new\n")
+    authorities[broken].write_text("")
+    await reloader.reload()
+    assert list(reloader.problems()) == [authorities[broken].name]
+    assert reloader.applied_files() == {certificate: b"new\n"} | dict.fromkeys(authorities, b"old\n")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -38,6 +39,7 @@ class _Source:
     tried: Contents
     polled: Contents
     problem: str | None = None
+    reloaded_at: float = 0.0
 
     def has_settled_change(self) -> bool:
         """A change counts once two polls agree, so that a file is not read while it is being written."""
@@ -84,7 +86,9 @@ class Reloader(Generic[_Settings]):
         self._after_reload.append(listener)
 
     def applied_files(self) -> Contents:
-        return {path: content for source in self._sources for path, content in source.applied.items()}
+        """A file that two sources share has its newer content, since the other source may be broken."""
+        sources = sorted(self._sources, key=lambda source: source.reloaded_at)
+        return {path: content for source in sources for path, content in source.applied.items()}
 
     async def adopt(self, settings: _Settings) -> None:
         """For a process that follows another's reloads, once it has pinned that one's `applied_files`."""
@@ -127,7 +131,7 @@ class Reloader(Generic[_Settings]):
                     log.error("cannot reload %s, so its last good content stays: %s", source.name, source.problem)
                 else:
                     source.apply(value)
-                    source.applied, source.problem = source.tried, None
+                    source.applied, source.problem, source.reloaded_at = source.tried, None, time.monotonic()
                     log.info("reloaded %s", source.name)
                     for listener in self._after_reload:
                         listener()
