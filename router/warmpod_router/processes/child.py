@@ -1,4 +1,4 @@
-"""A front end in a process of its own. It does what the scheduler's process tells it, and reads no file itself."""
+"""A front end in a process of its own. Its settings, secrets and pods all come from the scheduler's process."""
 
 import asyncio
 import contextlib

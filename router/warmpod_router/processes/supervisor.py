@@ -1,4 +1,4 @@
-"""Starts the front ends, keeps them told of the fleet and the configuration, and starts again one that ends."""
+"""Starts the front ends, sends them changes of the fleet and the configuration, and restarts one that ends."""
 
 import asyncio
 import contextlib
@@ -177,7 +177,7 @@ class Supervisor:
         while True:
             self._publish_memory()
             self._counts.set_ready(self._is_ready() and not self._stopping)
-            # The fleet sets these two without a word to its listeners.
+            # The fleet notifies no listener when `refusing` or `unresponsive` changes.
             pods = self._fleet.pods
             silent = {
                 pod: (pod.refusing, pod.unresponsive) for pod in pods.values() if pod.refusing or pod.unresponsive
