@@ -31,6 +31,7 @@ from tests.support.scripted_pods import (
 from warmpod_proto.runtime.addresses import Endpoint
 from warmpod_router.lifecycle import split
 from warmpod_router.protocol.aliases import Alias
+from warmpod_router.proxy.upstream import Upstream
 
 PARAMS = "kv_transfer_params"
 OFFER = {"do_remote_prefill": True, "remote_block_ids": [[1, 2]], "remote_host": "192.0.2.1", "more": {"x": None}}
@@ -183,6 +184,23 @@ async def test_a_prefill_pod_that_dies_is_replaced_once_and_then_done_without():
     assert (first != second, last) == (True, (3, False))
 
 
+@pytest.mark.parametrize("pods", [(PREFILL, DECODE), (bootstrap("prefill"), bootstrap("prefill"), bootstrap("decode"))])
+async def test_a_prefill_pod_that_shuts_down_without_answering_is_not_waited_for_with_one_decode_pod(pods):
+    async with roles(*pods) as it:
+        for pod in it.pods[:-1]:
+            pod.unscripted = hang
+        it.decode.unscripted = after(gate := asyncio.Event())
+        request = asyncio.create_task(it.post(chat()))
+        asked = await eventually(lambda: {seen.pod for seen in it.seen} - {it.decode.id})
+        for pod in it.pods[:-1]:
+            pod.unscripted = offer
+            if pod.id in asked:
+                await pod.stop_listening()
+        await eventually(lambda: all(seen.ended for seen in it.seen if seen.pod in asked), "a new try", 20)
+        gate.set()
+        assert (await request).status == 200
+
+
 async def test_when_the_decode_pod_dies_the_prompt_is_prefilled_again_for_another():
     async with roles(PREFILL, DECODE, DECODE) as it:
         it.script.extend([offer, crash, counted(0, kv_transfer_params=OFFER | {"more": 2})])
@@ -201,6 +219,19 @@ async def test_parameters_that_may_be_stale_are_never_sent(monkeypatch):
     async with roles(processes=1) as it:
         it.script.append(freezes_the_router)
         assert (await it.post(chat())).status == 200
+    assert path_of(it) == [(0, True), (1, False)]
+
+
+async def test_parameters_that_go_stale_while_the_decode_pod_is_dialled_are_never_sent(monkeypatch):
+    async def slowly(self, pod, connect=Upstream._connect):
+        await asyncio.sleep(0.3 * (pod.spec.role == "decode"))
+        return await connect(self, pod)
+
+    monkeypatch.setattr(split, "_FRESH_SECONDS", 0.2)
+    monkeypatch.setattr(Upstream, "_connect", slowly)
+    async with roles(processes=1) as it:
+        assert (await it.post(chat())).status == 200
+        assert await it.metric("router_pod_failures_total", pod=it.decode.id) == 0
     assert path_of(it) == [(0, True), (1, False)]
 
 

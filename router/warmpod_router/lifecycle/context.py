@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import re
 import secrets
 import time
@@ -68,6 +69,8 @@ class Leg:
     """Set for the decode leg of a split request."""
     is_sent: bool = True
     """False while it waits for its prefill leg."""
+    send_by: float = math.inf
+    """When its transfer parameters become too old to use."""
     is_excused: bool = False
     """Whether its failure is that of its prefill leg, or of the transfer."""
     task: "asyncio.Task[bytes] | None" = None
@@ -235,7 +238,7 @@ class Exchange(Protocol):
         """The pods to which the next leg can go. None for all."""
 
     async def send(self, context: RequestContext, leg: Leg) -> None:
-        """Returns when the leg has failed, or its answer has begun."""
+        """Returns when the leg has failed, or its answer has begun. Raises `TooLate`."""
 
     async def send_prefill(self, context: RequestContext, leg: Leg) -> None:
         """Returns when the leg has failed, or has its whole answer."""

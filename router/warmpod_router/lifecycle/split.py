@@ -12,11 +12,12 @@ from warmpod_proto.runtime.errors import ApiError
 from warmpod_router.lifecycle.context import REQUEST_ID_HEADER, Exchange, Leg, RequestContext
 from warmpod_router.lifecycle.leg_body import response_id, write_body
 from warmpod_router.lifecycle.outcomes import Outcomes
-from warmpod_router.lifecycle.verdict import Failure, Verdict
+from warmpod_router.lifecycle.verdict import Failure, TooLate, Verdict
 from warmpod_router.lifecycle.watchdog import Watchdog
 from warmpod_router.protocol.events import document_error_message
 from warmpod_router.protocol.routes import RESPONSES
 from warmpod_router.scheduling.messages import Finished, Submit
+from warmpod_router.scheduling.scheduler import Eligible
 
 # A prefill pod keeps its blocks for 30 s. After that, vLLM before 0.35 answers from whatever has replaced them.
 _FRESH_SECONDS = 10.0
@@ -67,13 +68,14 @@ class SplitSender:
         elif (changes := handshake.decode_changes(split, answer)) is None:
             _fail_transfer(leg, "the prefill pod offered no KV cache; `warmpod doctor` says why")
         else:
-            await write_body(context, leg, self.outcomes.fleet, {**changes, **shared})
             # The answer may have lain unread for as long as this process was behind.
-            if self.watchdog.lag_seconds() - lag + time.monotonic() - (prefill.ended_at or 0) > _FRESH_SECONDS:
-                _fail_transfer(leg, "the router was too late to use the prefill pod's lease")
-            else:
-                leg.is_sent = True
+            leg.send_by = time.monotonic() + _FRESH_SECONDS - (self.watchdog.lag_seconds() - lag)
+            await write_body(context, leg, self.outcomes.fleet, {**changes, **shared})
+            leg.is_sent = True
+            try:
                 await exchange.send(context, leg)
+            except TooLate:
+                _fail_transfer(leg, "the router was too late to use the prefill pod's lease")
 
     async def _at_once(
         self, context: RequestContext, leg: Leg, prefill: Leg, exchange: Exchange, handshake: Handshake, split: Split
@@ -119,6 +121,12 @@ def retry_after_split(leg: Leg, prefill: Leg) -> Submit | None:
         else:
             retry.excluded |= {prefill.pod.id}
     return retry
+
+
+def can_do_without(leg: Leg, prefill: Leg, eligible: Eligible) -> bool:
+    """Whether the request could still be served if its prefill leg were given up."""
+    others = replace(leg.request.as_prefill(), excluded=leg.request.excluded | {prefill.pod.id})
+    return not _is_required(leg) or bool(eligible(others))
 
 
 def _is_required(leg: Leg) -> bool:

@@ -44,6 +44,10 @@ class CannotConnect(Exception):
     """No connection to a pod was made. Its `__cause__` tells why."""
 
 
+class TooLate(Exception):
+    """A leg was not sent, because its `send_by` had passed."""
+
+
 def judge_status(status: int, body: bytes, engine: Engine, adapter: str | None) -> Failure | None:
     if status < 300:
         return None

@@ -12,6 +12,7 @@ from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.http import error_response, stream_response
 from warmpod_router.lifecycle.context import CLIENT_LEFT, LONGEST_DOCUMENT_BYTES, Leg, RequestContext
 from warmpod_router.lifecycle.pipeline import Pipeline
+from warmpod_router.lifecycle.split import can_do_without
 from warmpod_router.lifecycle.verdict import CannotConnect, Failure, judge_error
 from warmpod_router.lifecycle.watchdog import Stalled, Watch
 from warmpod_router.protocol.cors import ALLOW_ORIGIN
@@ -89,7 +90,7 @@ class ProxyExchange:
         lag = watchdog.lag_seconds()
         try:
             with watchdog.watch(settings.first_byte_timeout, leg.pod) as watch:
-                watch.can_move = lambda: self._pipeline.can_retry(context)
+                watch.can_move = lambda: can_do_without(context.legs[-1], leg, self._pipeline.eligible)
                 response = await self._request_of(context, leg)
                 try:
                     while len(leg.document) < LONGEST_DOCUMENT_BYTES and (data := await response.read()):
@@ -106,7 +107,7 @@ class ProxyExchange:
         start = f"{route.method} {route.path}{query and '?'}{query} HTTP/1.1\r\nHost: {leg.pod.id}"
         added, size = context.request_headers(leg), len(leg.body) if route.method == "POST" else None
         head = headers.head_for_pod(start, self._request.headers, context.caller.hidden_headers, added, size)
-        return self._upstream.send(leg.pod, head, leg.body if size else b"")
+        return self._upstream.send(leg.pod, head, leg.body if size else b"", leg.send_by)
 
     async def _read_opening(self, response: PodResponse, context: RequestContext, leg: Leg, watch: Watch) -> None:
         """Holds back a stream until its first output, and a document until its end, so that another pod can step in."""

@@ -1,6 +1,7 @@
 """Connections to pods, for clients' requests. aiohttp's client would add a sixth to a request's CPU."""
 
 import asyncio
+import math
 import socket
 import ssl
 import time
@@ -11,7 +12,7 @@ from aiohappyeyeballs import start_connection
 
 from warmpod_indexer.fleet.pod import Pod
 from warmpod_proto.runtime.addresses import Address
-from warmpod_router.lifecycle.verdict import CannotConnect
+from warmpod_router.lifecycle.verdict import CannotConnect, TooLate
 from warmpod_router.proxy.pod_response import PodConnection, PodResponse
 
 # Engines run on uvicorn, which closes an idle connection after 5 s. Closing it first avoids a race with that.
@@ -42,9 +43,13 @@ class Upstream:
         finally:
             self._close_idle(time.monotonic())
 
-    async def send(self, pod: Pod, head: bytes, body: bytes) -> PodResponse:
-        """Returns once the answer has begun. Raises `CannotConnect`, or `ConnectionError` if the connection breaks."""
-        response = (self._take_idle(pod) or await self._connect(pod)).request(head, body)
+    async def send(self, pod: Pod, head: bytes, body: bytes, send_by: float = math.inf) -> PodResponse:
+        """Returns once the answer has begun. Raises `CannotConnect`, `TooLate`, or `ConnectionError` on a break."""
+        connection = self._take_idle(pod) or await self._connect(pod)
+        if time.monotonic() > send_by:
+            connection.transport.abort()
+            raise TooLate
+        response = connection.request(head, body)
         try:
             await response.start()
         except BaseException:
