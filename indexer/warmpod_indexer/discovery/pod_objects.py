@@ -21,6 +21,9 @@ _LLM_D_ROLES: dict[str, Role | None] = {
     "prefill": "prefill",
     "encode-prefill": "prefill",
     "decode": "decode",
+    "prefill-decode": "both",
+    "encode-prefill-decode": "both",
+    "both": "both",
     "encode": None,
 }
 
@@ -135,7 +138,11 @@ def _role(pod: PodObject) -> Role | None:
         log.warning(
             "Pod %s: ignoring warmpod/role: expected prefill, decode or both, not %r", pod.metadata.name, text[:40]
         )
-    return _LLM_D_ROLES.get(pod.metadata.labels.get("llm-d.ai/role", "").lower(), "both")
+    label = pod.metadata.labels.get("llm-d.ai/role") or "both"
+    if label.lower() not in _LLM_D_ROLES:
+        expected = ", ".join(_LLM_D_ROLES)
+        log.warning("Pod %s: ignoring llm-d.ai/role: expected one of %s, not %r", pod.metadata.name, expected, label)
+    return _LLM_D_ROLES.get(label.lower(), "both")
 
 
 def _drains(pod: PodObject) -> bool:

@@ -60,6 +60,13 @@ def test_the_role_comes_from_the_annotation_or_else_from_the_label_of_llm_d(labe
     assert [spec.role for spec in specs_of(pod(labels=labels, **annotations))] == roles
 
 
+def test_only_a_label_that_names_no_role_is_warned_of(caplog):
+    labels = ("prefill-decode", "Both", "", "prefil")
+    assert [specs_of(pod(labels={"llm-d.ai/role": label}))[0].role for label in labels] == ["both"] * 4
+    (warning,) = caplog.messages
+    assert warning.endswith("not 'prefil'")
+
+
 def test_every_rank_needs_a_port():
     assert specs_of(pod(replay_port="65534", ranks="2"))[0].replay.address.port == 65534
     assert specs_of(pod(replay_port="65535", ranks="2"))[0].replay is None
