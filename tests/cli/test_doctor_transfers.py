@@ -37,6 +37,12 @@ async def test_a_worker_without_the_flag_and_a_missing_role_are_named(start):
     assert (report.ok, [each.severity for each in report.findings]) == (True, ["warning"])
 
 
+async def test_a_pod_that_has_no_partner_is_named_although_other_pods_have(start):
+    ((lone,), _, _) = await start(scripted_pods(bootstrap("prefill")))
+    report = await doctor(await pod(start, "prefill"), await pod(start, "decode"), lone.spec)
+    assert (report.ok, [codes(report, pod=number) for number in range(3)]) == (False, [[], [], [["transfer-off"]]])
+
+
 def misnamed(path, body):
     if params := body.get("kv_transfer_params"):
         params["remote_request_id"] = "unknown"

@@ -276,6 +276,21 @@ async def test_without_a_prefill_pod_requests_are_whole_and_without_a_decode_pod
         assert (await it.session.get(f"{it.url}/health")).status == 503
 
 
+@pytest.mark.parametrize("role", ["decode", "both"])
+async def test_a_pod_that_shows_nixl_never_gets_the_parameters_of_mooncake(role):
+    metrics = '\nvllm:cache_config_info{block_size="16"} 1\nvllm:nixl_num_failed_transfers_total 0\n'
+    nixl = vllm(options=f",role={role}") | {"metrics": metrics}
+    async with scripted_pods({"pages": {"/query": {"0": {"engine_id": "zero"}}}}) as ((server,), _, _):
+        mooncake = vllm(options=f",role=prefill,bootstrap-port={server.id.split(':')[1]}")
+        async with roles(mooncake, nixl) as it:
+            await it.post(chat())
+        assert path_of(it) == [(1, False)]
+        async with roles(PREFILL, mooncake, nixl) as it:
+            for _ in range(2):
+                await it.post(chat())
+        assert path_of(it) == [(0, True), (2, True)] * 2
+
+
 async def test_mooncake_names_the_transfer_and_the_engine_and_sends_both_legs_at_once():
     query = {"0": {"engine_id": "zero", "worker_addr": {}}, "1": {"engine_id": "one", "worker_addr": {}}}
     async with scripted_pods({"pages": {"/query": query}}) as ((server,), _, _):

@@ -28,7 +28,12 @@ def partners(fleet: Fleet, prefill: Pod) -> list[Pod]:
         pod for pod in fleet.serving(prefill.models.names[0] if prefill.models else "") if pod.spec.role != "prefill"
     ]
     return [
-        pod for pod in pods if own and (rules := pod.engine.transfer_rules(pod.spec)) and rules.engine == own.engine
+        pod
+        for pod in pods
+        if own
+        and (rules := pod.engine.transfer_rules(pod.spec))
+        and rules.engine == own.engine
+        and rules.connector in (None, own.connector)
     ]
 
 

@@ -15,6 +15,9 @@ from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Pod
 
 _PAIRS_AT_ONCE = 8
+_NO_PARTNER = Cause(
+    Code.TRANSFER_OFF, "Run one engine and one connector in both roles, and give the pods that answer role=decode."
+)
 
 
 async def check_transfers(fleet: Fleet, reports: Mapping[str, PodReport]) -> list[Finding]:
@@ -41,19 +44,24 @@ async def check_transfers(fleet: Fleet, reports: Mapping[str, PodReport]) -> lis
         if not prefilling or len(prefilling) == len(members):
             general.append(_missing_role(model, members, "decode" if prefilling else "prefill"))
         elif not (pairs := list(_pairs(fleet, prefilling))) and all(reports[pod.id].ok for pod in members):
-            fix = "Run one engine in both roles, with its connector, and give the pods that answer role=decode."
-            general.append(
-                failure(f"No pod of {model} can take its prefill pods' cache.", Cause(Code.TRANSFER_OFF, fix))
-            )
-        else:
+            general.append(failure(f"No pod of {model} can take its prefill pods' cache.", _NO_PARTNER))
+        elif pairs:
+            paired = set(itertools.chain(*pairs))
+            for pod in members:
+                if pod.spec.role != "both" and pod not in paired and pod.engine.transfer_rules(pod.spec):
+                    evidence = "No pod of the other role has its engine and connector."
+                    reports[pod.id].add(failure(evidence, _NO_PARTNER))
             await asyncio.gather(*itertools.starmap(check, pairs))
     return general
 
 
 def _pairs(fleet: Fleet, prefilling: list[Pod]) -> Iterator[tuple[Pod, Pod]]:
-    for engine in dict.fromkeys(pod.engine.name for pod in prefilling):
-        sources = [pod for pod in prefilling if pod.engine.name == engine and pod.engine.transfer_rules(pod.spec)]
-        targets = partners(fleet, sources[0]) if sources else []
+    by_connector: dict[tuple[str, str | None], list[Pod]] = {}
+    for pod in prefilling:
+        if rules := pod.engine.transfer_rules(pod.spec):
+            by_connector.setdefault((rules.engine, rules.connector), []).append(pod)
+    for sources in by_connector.values():
+        targets = partners(fleet, sources[0])
         for turn in range(max(len(sources), len(targets)) if targets else 0):
             yield sources[turn % len(sources)], targets[turn % len(targets)]
 

@@ -18,6 +18,8 @@ class TransferRules(msgspec.Struct, frozen=True, gc=False):
     routes: tuple[str, ...]
     is_required: bool = False
     """Whether the pod refuses a whole request on those routes."""
+    connector: str | None = None
+    """A decode pod that shows its connector is paired only with prefill pods that use the same one."""
 
 
 class Split(NamedTuple):

@@ -266,7 +266,13 @@ class Vllm(Engine):
         """A pod without a role takes part only if it shows a connector. Without one, it would compute all again."""
         if (spec.role == "both" and not self.has_nixl) or (spec.role == "prefill" and not self.handshake(spec)):
             return None
-        return TransferRules(self.name, tuple(_ONE_TOKEN)[: 2 if self.at_least(0, 19) is False else None])
+        # Mooncake's parameters fail an assertion in NIXL's scheduler, which ends the engine.
+        if spec.role == "prefill":
+            connector: str | None = "nixl" if spec.bootstrap_port is None else "mooncake"
+        else:
+            connector = "nixl" if self.has_nixl else None
+        routes = tuple(_ONE_TOKEN)[: 2 if self.at_least(0, 19) is False else None]
+        return TransferRules(self.name, routes, connector=connector)
 
     def handshake(self, spec: PodSpec) -> Handshake | None:
         if spec.bootstrap_port is None:

@@ -26,9 +26,12 @@ def price_with_roles(
     if prefilling:
         priced = zip(policy.price(match, prefilling, now), prefilling, strict=True)
         for entry in sorted(priced, key=cost):
-            cheapest.setdefault(_kind(match, entry[1]), entry)
+            kind = _kind(match, entry[1])
+            for connector in (_connector(entry[1]), None):
+                cheapest.setdefault((kind, connector), entry)
     partners = [
-        cheapest.get(_kind(match, each)) if _can_take_leg(match, each, mode, now) else None for each in answering
+        cheapest.get((_kind(match, each), _connector(each))) if _can_take_leg(match, each, mode, now) else None
+        for each in answering
     ]
     chosen: list[Priced] = []
     prices = policy.price_splits(match, answering, partners, now)
@@ -56,6 +59,11 @@ def _can_take_leg(match: PrefixMatch, candidate: Candidate, mode: SplitMode, now
 def _must_split(match: PrefixMatch, candidate: Candidate) -> bool:
     rules = candidate.target.transfer
     return rules is not None and rules.is_required and match.request.route in rules.routes
+
+
+def _connector(candidate: Candidate) -> str | None:
+    rules = candidate.target.transfer
+    return rules.connector if rules else None
 
 
 def _kind(match: PrefixMatch, candidate: Candidate) -> object:
