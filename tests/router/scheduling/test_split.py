@@ -8,6 +8,7 @@ from tests.router.scheduling.harness import REFERENCE, Harness, text
 from warmpod_indexer.engines.handshake import TransferRules
 from warmpod_router.scheduling import messages
 from warmpod_router.scheduling.messages import TenantShare, Usage
+from warmpod_router.scheduling.state.stalls import noticed
 
 OPTIONAL, REQUIRED = TransferRules("one", ("",)), TransferRules("one", ("",), is_required=True)
 
@@ -176,3 +177,9 @@ def test_the_books_return_to_zero_however_the_legs_end(seed):
     for target in fleet.ledger.targets():
         assert (target.in_flight, target.queued_tokens, target.context_tokens, target.distinct_tokens) == (0, 0, 0, 0)
         assert not any(fleet.scheduler._flow._capacity(target).in_flight.values())
+
+
+def test_a_short_pause_is_noticed_only_where_steps_are_already_slow():
+    idle, busy = (noticed(0.03, step, empty_step=0.012) for step in (0.012, 0.07))
+    assert idle < 0.01 and busy > 0.5
+    assert noticed(0.0, 0.2, empty_step=0.012) == 0

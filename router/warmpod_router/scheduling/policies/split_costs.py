@@ -14,9 +14,7 @@ from warmpod_router.scheduling.state.stalls import noticed
 TERMS = ("stall", "transfer")
 
 _STALL_STEPS = 100.0  # A stream's first noticed pause is as bad as waiting this many empty steps for its first token.
-_EXPOSURE = (
-    3.0  # A stream that joins a stalled pod costs this many stalls, since it also keeps whole prefills from there.
-)
+_EXPOSURE = 3.0  # A stream that joins a stalled pod costs this many stalls, as it keeps whole prefills from there.
 _BACKLOG = 0.12  # For each empty step that a prefill pod is behind, a second more of work delays this many requests.
 _LOST_HIT = 1.2  # What a second of computing a decode pod's hit on a prefill pod costs later requests.
 
@@ -36,7 +34,8 @@ def both_ways(
         step, (stalled, chance) = target.empty_step_seconds, target.stalls.read(now)
         smooth = max(0.0, target.running + each.ahead.requests - stalled)
         own_stall = _STALL_STEPS * step * _EXPOSURE * chance
-        others_stall = _STALL_STEPS * step * smooth * noticed(each.work * target.speeds.prefill, step)
+        share = noticed(each.work * target.speeds.prefill, target.step_seconds, step)
+        others_stall = _STALL_STEPS * step * smooth * share
         whole = split = (*terms, own_stall + others_stall, 0.0)
         if partner:
             wait, _, adapter, _, _, decode, eviction, later_turns = terms

@@ -71,7 +71,8 @@ class Ledger:
         """For a split request, it opens both legs and returns the decode leg."""
         leg, first = match.request.leg, chosen.prefill or chosen
         if self.has_roles and not chosen.prefill:
-            share = noticed(chosen.work * (target := chosen.target).speeds.prefill, target.empty_step_seconds)
+            target = chosen.target
+            share = noticed(chosen.work * target.speeds.prefill, target.step_seconds, target.empty_step_seconds)
             target.stalls.note(share, target.running, now)
         entry = LedgerEntry(match, first, best_hit, self._meters[first.target], self.memory, now)
         if chosen.prefill:

@@ -4,12 +4,14 @@ import math
 
 from warmpod_router.scheduling.state.speeds import Pool
 
-_NOTICED_STEPS = 6.0  # A stream's reader notices a pause of about this many empty steps.
+_NOTICED_STEPS = 7.0  # A stream's reader notices a gap of about this many empty steps.
+_SHARPNESS = 8  # With 4, a busy `chat` fleet in `benchmarks/split.py` had a tenth less goodput.
 
 
-def noticed(pause: float, step: float) -> float:
-    """From 0 for a pause of a few steps, to 1 for one that every reader notices."""
-    return pause**4 / (pause**4 + (_NOTICED_STEPS * step) ** 4)
+def noticed(pause: float, step: float, empty_step: float) -> float:
+    """From 0 to 1: the readers who notice a gap because a step of this length has a pause added."""
+    limit = (_NOTICED_STEPS * empty_step) ** _SHARPNESS
+    return 1 - (step**_SHARPNESS + limit) / ((step + pause) ** _SHARPNESS + limit)
 
 
 class Stalls:
