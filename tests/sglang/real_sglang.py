@@ -185,4 +185,5 @@ def test_adapters_are_loaded_on_demand(tmp_path):
     (key := tmp_path / "key").write_text("admin")
     with Sglang(folder, *flags, "--admin-api-key=admin", "--lora-paths", f"theirs={adapters.pop('theirs')}") as engine:
         options = "--tokenizer", f"{MODEL}={folder}", "--engine-api-key-file", key
-        check_adapter_sources(engine.ready().url, adapters, *options)
+        # SGLang never hits the pages of an adapter's earlier load, and no event says so.
+        check_adapter_sources(engine.ready().url, adapters, *options, hit_after_reload=0)

@@ -7,7 +7,7 @@ from tests.support.calls import call
 from tests.support.processes import free_address, wait_until, warmpod
 
 
-def check_adapter_sources(url, folders, *flags):
+def check_adapter_sources(url, folders, *flags, hit_after_reload=96):
     """The engine has two seats, and its own adapter `theirs`. `folders` has the adapters a, b and c."""
     listen, admin = free_address(), free_address()
     sources = [f"--adapter-source={name}={path}" for name, path in {**folders, "broken": "/no/such/folder"}.items()]
@@ -34,9 +34,8 @@ def check_adapter_sources(url, folders, *flags):
         assert len(loaded()) == 3
         assert {"theirs", "c"} <= loaded()
         (unloaded,) = folders.keys() - loaded()
-        predicted, reported = hits(unloaded)
-        print(f"loaded again, {unloaded} is predicted to hit {predicted} tokens, and hits {reported}")
-        assert predicted == reported
+        assert hits(unloaded) == (96, hit_after_reload)
+        assert hits(unloaded) == (96, 96)
         with pytest.raises(openai.InternalServerError, match="could not be loaded: on pod") as refusal:
             hits("broken")
         print(refusal.value.message)

@@ -59,7 +59,10 @@ class _ServerInfo(msgspec.Struct):
     page_size: int | None = None
     dp_size: int | None = None
     max_req_input_len: int | None = None
+    max_host_loras: int | None = None
+    max_device_loras: int | None = None
     max_loaded_loras: int | None = None
+    """This and the next are the older names of those two."""
     max_loras_per_batch: int | None = None
     enable_priority_scheduling: bool | None = None
     schedule_low_priority_values_first: bool | None = None
@@ -148,6 +151,7 @@ class Sglang(Engine):
 
     def read(self, path: str, page: bytes) -> Self:
         info = decode(page, _ServerInfo)
+        per_batch = info.max_device_loras or info.max_loras_per_batch
         source = info.kv_events if isinstance(info.kv_events, _KvEvents) and info.kv_events.publisher == "zmq" else None
         return replace(
             self,
@@ -156,7 +160,7 @@ class Sglang(Engine):
             block_size=(source.block_size if source else None) or info.page_size,
             # It refuses a prompt of exactly this length too.
             max_prompt_tokens=info.max_req_input_len and info.max_req_input_len - 1,
-            adapter_seats=info.max_loaded_loras or info.max_loras_per_batch,
+            adapter_seats=info.max_host_loras or info.max_loaded_loras or per_batch,
             ranks=source.dp_size if source else info.dp_size,
             publishes=None if info.kv_events is msgspec.UNSET else source is not None,
             events=_event_config(source) if source and 1 <= source.dp_size <= MAX_RANKS else None,

@@ -154,6 +154,13 @@ def test_sglang_sources():
     assert [each.publishes for each in (engine, sglang(kv_events=None), sglang())] == [True, False, None]
 
 
+@pytest.mark.parametrize(
+    ("host", "device"), [("max_host_loras", "max_device_loras"), ("max_loaded_loras", "max_loras_per_batch")]
+)
+def test_sglang_s_adapter_seats_are_read_under_their_old_and_new_names(host, device):
+    assert [sglang(**{host: kept, device: 2}).adapter_seats for kept in (None, 5)] == [2, 5]
+
+
 def test_sglang_s_hybrid_models_are_recognised():
     plain, window, mamba = (
         Sglang().read("/server_info", recordings.sglang_server_info(name)) for name in ("two_ranks", "swa", "mamba")
