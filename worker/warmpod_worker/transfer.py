@@ -46,7 +46,7 @@ class _Lease:
     expiry: asyncio.TimerHandle
 
 
-class Transfers:
+class KvConnector:
     def __init__(
         self,
         settings: WorkerSettings,

@@ -23,7 +23,7 @@ from warmpod_worker.generation import Generation
 from warmpod_worker.metrics import Metrics
 from warmpod_worker.settings import WorkerSettings
 from warmpod_worker.text import TextStream
-from warmpod_worker.transfer import TransferParams, Transfers
+from warmpod_worker.transfer import KvConnector, TransferParams
 
 _log = logging.getLogger(__name__)
 
@@ -50,9 +50,9 @@ class Worker:
         self._has_work = asyncio.Event()
         self._stepping = asyncio.Lock()
         self._loop: asyncio.Task[None] | None = None
-        self.transfers: Transfers | None = None
+        self.transfers: KvConnector | None = None
         if settings.kv_transfer:
-            self.transfers = Transfers(settings, self.scheduler, self.metrics, self._has_work.set, self._fail)
+            self.transfers = KvConnector(settings, self.scheduler, self.metrics, self._has_work.set, self._fail)
 
     def start(self, tasks: BackgroundTasks) -> None:
         self._loop = tasks.start(self._run())

@@ -34,7 +34,7 @@ class EventConfig:
     """How many ranks publish on consecutive ports."""
 
 
-class AdapterRoutes(NamedTuple):
+class AdapterApi(NamedTuple):
     """Both take `lora_name`, and the first also `lora_path`."""
 
     load: str
@@ -90,7 +90,7 @@ class Engine:
     """The same for headers."""
     bootstrap_path: ClassVar[str | None] = None
     """One more page for `read`, which a prefill pod serves on its `bootstrap_port`."""
-    adapter_routes: ClassVar[AdapterRoutes | None] = None
+    adapter_routes: ClassVar[AdapterApi | None] = None
     failed_transfers_metric: ClassVar[str | None] = None
     """A counter of the KV caches that a decode pod could not fetch."""
     advice: ClassVar[Advice] = Advice()

@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from warmpod_indexer.engines.base import ANY_HOST, AdapterRoutes, Advice, Engine, EventConfig
+from warmpod_indexer.engines.base import ANY_HOST, AdapterApi, Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity
 from warmpod_indexer.engines.handshake import BodyChanges, Handshake, Split, TransferRules
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
@@ -118,7 +118,7 @@ class Sglang(Engine):
         "disagg_prefill_dp_rank",
     )
     transfer_headers = tuple(f"x-override-{field.replace('_', '-')}" for field in transfer_fields)
-    adapter_routes = AdapterRoutes(
+    adapter_routes = AdapterApi(
         "/load_lora_adapter",
         "/unload_lora_adapter",
         "SGLang needs --enable-lora, --max-lora-rank, --lora-target-modules, "

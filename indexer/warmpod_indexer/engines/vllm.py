@@ -7,7 +7,7 @@ from typing import ClassVar, Self
 
 import msgspec
 
-from warmpod_indexer.engines.base import AdapterRoutes, Advice, Engine, EventConfig
+from warmpod_indexer.engines.base import AdapterApi, Advice, Engine, EventConfig
 from warmpod_indexer.engines.gauges import MetricNames, Quantity, label, label_count
 from warmpod_indexer.engines.handshake import BodyChanges, Handshake, Split, TransferRules
 from warmpod_indexer.engines.pages import decode, endpoint_or_none, printable_version
@@ -176,7 +176,7 @@ class Vllm(Engine):
         "vllm_xargs": ("kv_cache_report_mode", *transfer_fields)
     }
     bootstrap_path = "/query"
-    adapter_routes = AdapterRoutes(
+    adapter_routes = AdapterApi(
         "/v1/load_lora_adapter",
         "/v1/unload_lora_adapter",
         "vLLM needs --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1.",
