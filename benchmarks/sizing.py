@@ -1,6 +1,7 @@
 """What a router and an indexer cost as the fleet grows: `python -m benchmarks.sizing`.
 
-Pods are found on a real API server, and `sizing_pods` plays all of them.
+Pods are found on a real API server, and `sizing_pods` plays all of them. A request's cost is what it adds to the idle
+cost. On a full machine polling slows down under traffic, so that too much is subtracted: use `--no-polling` there.
 """
 
 import argparse
@@ -26,7 +27,7 @@ from warmpod import Client
 
 ROUTER, ADMIN, INDEXER = "http://127.0.0.1:8080", "http://127.0.0.1:8081", "http://127.0.0.1:8090"
 INDEXER_GRPC = "127.0.0.1:50051"
-IDLE_SECONDS = 20
+IDLE_SECONDS = 10
 PROMPT_TOKENS, TURN_TOKENS, REQUESTS, AT_ONCE = 4096, 256, 2000, 4
 
 
@@ -89,18 +90,20 @@ def score(count, limit):
             assert client.score("demo", tokens, limit=limit).pods[-1].cached_tokens == len(SYSTEM_PROMPT)
 
 
-def measure(namespace, pods, processes):
+def measure(namespace, pods, arguments):
     flags = [f"--kubeconfig={namespace.cluster.kubeconfig}", f"--namespace={namespace.name}", "--token-check-rate=0"]
     flags += [f"--selector=number<{pods}", f"--pod-events-port={EVENTS_PORT}"]
     # With short deadlines, a loaded machine would eject pods and leave requests unscored, which looks cheap.
     flags += ["--health-timeout=30"]
+    if arguments.no_polling:
+        flags += [f"--{name}-interval=3600" for name in ("health", "models", "metrics")]
     with ExitStack() as stack:
         fleet = stack.enter_context(Process(sys.executable, "-m", "benchmarks.sizing_pods", pods))
         fleet.wait_for(f"http://127.0.0.1:{HTTP_PORT}/health")
         indexer = stack.enter_context(warmpod("indexer", *flags))
         wait_for_fleet(indexer, INDEXER, pods, exact=True)
         start_up = cpu_seconds(indexer.pid)
-        flags += [f"--indexer={INDEXER_GRPC}", "--indexer-timeout=30", f"--processes={processes}"]
+        flags += [f"--indexer={INDEXER_GRPC}", "--indexer-timeout=30", f"--processes={arguments.processes}"]
         router = stack.enter_context(warmpod("router", *flags))
         wait_for_fleet(router, ADMIN, pods, exact=False)
         both, turns = (router, indexer), []
@@ -113,7 +116,7 @@ def measure(namespace, pods, processes):
             return [1e3 * (each - cores * seconds) / count for each, cores in zip(spent, idle, strict=True)]
 
         request = milliseconds_each(REQUESTS, lambda: turns.extend(uvloop.run(converse(REQUESTS))))
-        limited = milliseconds_each(4 * REQUESTS, lambda: score(4 * REQUESTS, 8))[1]
+        limited = milliseconds_each(2 * REQUESTS, lambda: score(2 * REQUESTS, 8))[1]
         whole = milliseconds_each(REQUESTS // 4, lambda: score(REQUESTS // 4, None))[1]
     latencies, exact, hits = zip(*turns, strict=True)
     print(f"{pods:,} pods are measured.", file=sys.stderr)
@@ -127,6 +130,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pods", type=int, nargs="+", default=[10, 200, 2000], help="fleet sizes to measure")
     parser.add_argument("--processes", type=int, default=1, help="with more, the router's figures are its scheduler's")
+    parser.add_argument("--no-polling", action="store_true", help="for a machine that polling alone would fill")
     arguments = parser.parse_args()
     enter_own_network()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -134,7 +138,7 @@ def main():
         namespace = cluster.new_namespace()
         for number in range(max(arguments.pods)):
             namespace.add_pod(f"pod-{number}", pod_ip(number), {"number": str(number)})
-        rows = {f"{size:,}": measure(namespace, size, arguments.processes) for size in arguments.pods}
+        rows = {f"{size:,}": measure(namespace, size, arguments) for size in arguments.pods}
     columns = ["Pods", "Idle cores", "MiB", "CPU ms a request", "Indexer's CPU s until all are exact"]
     print_table("Router / indexer", columns, [(size, *row.costs) for size, row in rows.items()])
     columns = ["Pods", "p50, ms", "p99, ms", "Exact predictions", "Whole prefix hit"]
