@@ -2,6 +2,10 @@
 
 A request is good if its first token comes within 2 s, and no gap between its tokens is over 0.1 s. Each fleet runs at
 50% and at 90% of the load that it sustains without roles, with a quarter and with half of its pods for prefill.
+
+Two cases miss the target for the lowest ratio. On the tuning seed of one, `chat` at 90% on 6 + 6 pods, 62.8% are good,
+against 70.7% when always splitting. A lower price for the prefill pods' backlog gave 56.6%, a higher one for a stall
+54.4%, and spreading new streams over stalled pods 60.4%.
 """
 
 import argparse
