@@ -15,6 +15,8 @@ from rich.table import Table
 PEERS = Path(__file__).parents[1] / ".venv-peers" / "bin"
 _ISOLATED = "BENCHMARK_IN_OWN_NETWORK"
 
+NO_POLLING = [f"--{name}-interval=3600" for name in ("health", "models", "metrics")]
+
 
 def cpu_seconds(pid):
     """User and system time of all of the process's threads."""

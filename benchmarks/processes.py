@@ -19,7 +19,7 @@ from pathlib import Path
 import msgspec
 import uvloop
 
-from benchmarks.measure import cpu_seconds, print_table, resident_bytes
+from benchmarks.measure import NO_POLLING, cpu_seconds, print_table, resident_bytes
 from benchmarks.mock_pods import CHAT, CHUNK, DONE, MODEL
 from benchmarks.router import SYSTEM, text
 from tests.support.calls import metric_sum
@@ -116,6 +116,7 @@ def share(stack, options):
     pods = stack.enter_context(Process(sys.executable, "-m", "benchmarks.paced_pods", options.tokenizer, *ports))
     pods.wait_for(f"http://127.0.0.1:{ports[-1]}/health", 300)
     flags = [f"--pod=http://127.0.0.1:{port},events=tcp://127.0.0.1:{port + 1}" for port in ports]
+    flags += NO_POLLING if options.no_polling else []
     routers = {processes: start(stack, processes, *flags) for processes in (4, 1)}
     tokenizer, generator = load_tokenizer(options.tokenizer), random.Random(1)
 
@@ -156,7 +157,7 @@ def share(stack, options):
         ("Total CPU with 4 processes, over 1", f"{total:.2f}", f"1.15: {verdict(total <= 1.15)}"),
     ]
     if own <= 0:
-        print("The machine is too busy to tell the cost of requests from that of polling.")
+        print("The machine is too busy to tell the cost of requests from that of polling. Try --no-polling.")
         rows = [rows[3], rows[5], rows[7]]
     print_table(f"{share.__doc__} {options.pods} pods.", ("Measure", "Figure", "Target"), rows)
 
@@ -277,6 +278,7 @@ def main():
     parser.add_argument("--rate", type=float, default=40, help="streams begun a second")
     parser.add_argument("--seconds", type=float, default=15, help="for how long, in each turn")
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
+    parser.add_argument("--no-polling", action="store_true", help="for a machine that polling alone would fill")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     for case in options.case or CASES:

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import aiohttp
 import uvloop
 
-from benchmarks.measure import cpu_seconds, enter_own_network, percentile, print_table, resident_bytes
+from benchmarks.measure import NO_POLLING, cpu_seconds, enter_own_network, percentile, print_table, resident_bytes
 from benchmarks.sizing_pods import EVENTS_PORT, HTTP_PORT, SYSTEM_PROMPT, pod_ip
 from tests.support.kubernetes import Cluster
 from tests.support.processes import Process, warmpod
@@ -95,8 +95,7 @@ def measure(namespace, pods, arguments):
     flags += [f"--selector=number<{pods}", f"--pod-events-port={EVENTS_PORT}"]
     # With short deadlines, a loaded machine would eject pods and leave requests unscored, which looks cheap.
     flags += ["--health-timeout=30"]
-    if arguments.no_polling:
-        flags += [f"--{name}-interval=3600" for name in ("health", "models", "metrics")]
+    flags += NO_POLLING if arguments.no_polling else []
     with ExitStack() as stack:
         fleet = stack.enter_context(Process(sys.executable, "-m", "benchmarks.sizing_pods", pods))
         fleet.wait_for(f"http://127.0.0.1:{HTTP_PORT}/health")
