@@ -26,7 +26,6 @@ from tests.support.processes import Process, children_of, free_address, free_end
 from tests.support.scripted_pods import DONE, answer, hang, scripted_pods, status, stream
 
 WORKERS, USERS, OUTPUT_TOKENS = 3, 24, 24
-REQUESTS_PER_SECOND = 110
 HANG_SECONDS = 60
 EXACT_WITHIN_SECONDS = 5
 PATIENCE_SECONDS = 3
@@ -95,9 +94,9 @@ class Deployment:
 
 
 class Chaos:
-    def __init__(self, deployment, session, requests, seed):
-        self.deployment, self.session, self.requests = deployment, session, requests
-        self.rng = random.Random(seed)
+    def __init__(self, deployment, session, options):
+        self.deployment, self.session = deployment, session
+        self.requests, self.rate, self.rng = options.requests, options.rate, random.Random(options.seed)
         self.system = {"role": "system", "content": self.text(80)}
         self.sent = self.allowed = 0
         self.next_at = 0.0
@@ -210,7 +209,7 @@ class Chaos:
             if self.sent >= self.allowed or time.monotonic() < self.next_at:
                 await asyncio.sleep(max(0.005, self.next_at - time.monotonic()))
                 continue
-            self.sent, self.next_at = self.sent + 1, max(self.next_at, time.monotonic() - 0.1) + 1 / REQUESTS_PER_SECOND
+            self.sent, self.next_at = self.sent + 1, max(self.next_at, time.monotonic() - 0.1) + 1 / self.rate
             if not 0 < len(messages) < 12:
                 messages = [self.system]
             messages.append({"role": "user", "content": self.text(20)})
@@ -289,7 +288,7 @@ async def fails(options, processes):
     print(f"With --processes {processes}:")
     with ExitStack() as stack:
         async with aiohttp.ClientSession() as session, scripted_pods({}) as ((broken_pod,), _, seen):
-            chaos = Chaos(Deployment(stack, broken_pod, seen, processes), session, options.requests, options.seed)
+            chaos = Chaos(Deployment(stack, broken_pod, seen, processes), session, options)
             await chaos.run()
     for outcome, count in chaos.outcomes.most_common():
         print(f"{count:>7} {outcome}")
@@ -301,6 +300,7 @@ async def fails(options, processes):
 async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000)
+    parser.add_argument("--rate", type=float, default=110, help="requests a second, which must leave CPU for restarts")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument(
         "--processes", type=int, action="append", help="the router's. Default: a run with 1, and with 3"
