@@ -10,7 +10,7 @@ from warmpod_indexer.tokens.tokenizers import GroupPrompts, Tokenizers
 from warmpod_proto.runtime.errors import ApiError
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_router.lifecycle.context import RequestContext
-from warmpod_router.live.models import ModelDirectory
+from warmpod_router.live.models import ModelDirectory, cache_names
 from warmpod_router.scheduling.messages import KeyedPrompt, Submit
 
 log = ThrottledLog(__name__)
@@ -58,9 +58,7 @@ class PromptReader:
         """Adds the adapter and the keys."""
         model = base_model = request.model or ""
         if served := self.fleet.catalog().get(model):
-            request.adapter = None if model in served.names else model
-            # Aliases share a cache, and state their `root`. Ollama lists unrelated models, with none.
-            base_model = served.names[0] if served.root or request.adapter else model
+            base_model, request.adapter = cache_names(model, served)
         for prompt, pods in prompts:
             keyed = KeyedPrompt.of(prompt, base_model, request.adapter, BLOCK_SIZE)
             if self.models.has_slots(model):

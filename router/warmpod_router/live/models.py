@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 
 from warmpod_indexer.fleet.fleet import Fleet
 from warmpod_indexer.fleet.pod import Change, Pod
-from warmpod_indexer.pods import Catalog
+from warmpod_indexer.pods import Catalog, ServedModels
 from warmpod_proto.runtime.errors import ApiError, model_not_found
 from warmpod_proto.runtime.reloader import Reloader
 from warmpod_router.live.eligibility import applies_adapter, isolates
@@ -21,6 +21,13 @@ from warmpod_router.settings import RouterSettings
 
 _REMEMBERED_SECONDS = 3600.0
 _REMEMBERED_NAMES, _REMEMBERED_PODS = 4096, 2048
+
+
+def cache_names(model: str, served: ServedModels) -> tuple[str, str | None]:
+    """The base model and the adapter that a listed name's keys are rooted in."""
+    adapter = None if model in served.names else model
+    # Aliases share a cache, and state their `root`. Ollama lists unrelated models, with none.
+    return served.names[0] if served.root or adapter else model, adapter
 
 
 class ModelDirectory:

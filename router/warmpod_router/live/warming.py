@@ -18,6 +18,7 @@ from warmpod_indexer.prompt import Prompt
 from warmpod_indexer.scorer import Scorer, ScorerUnavailable
 from warmpod_proto.runtime.logs import ThrottledLog
 from warmpod_router.live.driver import Driver
+from warmpod_router.live.models import cache_names
 from warmpod_router.live.scaling import ScalingReporter
 from warmpod_router.protocol.routes import RANK_HEADER
 from warmpod_router.scheduling.messages import KeyedPrompt, Submit
@@ -73,8 +74,7 @@ class WarmingSender:
         assert job.target is not None
         request = job.request(job.target.prefills_only)
         if served := self._fleet.catalog().get(prompt.model):
-            request.adapter = None if prompt.model in served.names else prompt.model
-            base_model = served.names[0] if served.root or request.adapter else prompt.model
+            base_model, request.adapter = cache_names(prompt.model, served)
             request.prompt = KeyedPrompt.of(
                 prompt, base_model, request.adapter, self._scheduler.ledger.memory.block_size
             )
