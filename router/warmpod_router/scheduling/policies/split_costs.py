@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from warmpod_router.scheduling.candidates import Candidate, PrefixMatch
 from warmpod_router.scheduling.policies.base import Priced, Terms
 from warmpod_router.scheduling.state.decode_entry import STEPS_AROUND_TRANSFER
-from warmpod_router.scheduling.state.stalls import noticed
 
 TERMS = ("stall", "transfer")
 
@@ -34,8 +33,7 @@ def both_ways(
         step, (stalled, chance) = target.empty_step_seconds, target.stalls.read(now)
         smooth = max(0.0, target.running + each.ahead.requests - stalled)
         own_stall = _STALL_STEPS * step * _EXPOSURE * chance
-        share = noticed(each.work * target.speeds.prefill, target.step_seconds, step)
-        others_stall = _STALL_STEPS * step * smooth * share
+        others_stall = _STALL_STEPS * step * smooth * target.stall_share(each.work)
         whole = split = (*terms, own_stall + others_stall, 0.0)
         if partner:
             wait, _, adapter, _, _, decode, eviction, later_turns = terms

@@ -10,7 +10,6 @@ from warmpod_router.scheduling.state.decode_entry import DecodeEntry
 from warmpod_router.scheduling.state.entry import LedgerEntry
 from warmpod_router.scheduling.state.memory import PrefixMemory
 from warmpod_router.scheduling.state.speeds import Pool
-from warmpod_router.scheduling.state.stalls import noticed
 from warmpod_router.scheduling.state.target import Booking, OtherLoad, Target
 from warmpod_router.scheduling.state.timing import SpeedMeter
 
@@ -72,8 +71,7 @@ class Ledger:
         leg, first = match.request.leg, chosen.prefill or chosen
         if self.has_roles and not chosen.prefill:
             target = chosen.target
-            share = noticed(chosen.work * target.speeds.prefill, target.step_seconds, target.empty_step_seconds)
-            target.stalls.note(share, target.running, now)
+            target.stalls.note(target.stall_share(chosen.work), target.running, now)
         entry = LedgerEntry(match, first, best_hit, self._meters[first.target], self.memory, now)
         if chosen.prefill:
             self.entries[~leg] = entry

@@ -8,7 +8,7 @@ from warmpod_indexer.engines.handshake import TransferRules
 from warmpod_indexer.pods import EngineLoad
 from warmpod_router.scheduling.messages import SharedLoad
 from warmpod_router.scheduling.state.speeds import STEP_TOKENS, Pool, Speeds
-from warmpod_router.scheduling.state.stalls import Stalls
+from warmpod_router.scheduling.state.stalls import Stalls, noticed
 from warmpod_router.scheduling.state.transfers import Transfers
 from warmpod_router.scheduling.state.unconfirmed import UnconfirmedPrefixes
 
@@ -122,6 +122,10 @@ class Target:
     @property
     def empty_step_seconds(self) -> float:
         return self.speeds.decode * self.pool.step_work(0)
+
+    def stall_share(self, work: float) -> float:
+        """The share of its streams' readers who would notice a prefill of this much work."""
+        return noticed(work * self.speeds.prefill, self.step_seconds, self.empty_step_seconds)
 
     @property
     def _chunk_seconds(self) -> float:
