@@ -32,11 +32,10 @@ def test_a_prefix_that_was_just_routed_is_found_before_its_events_arrive():
 
 def test_pods_in_doubt_are_read_first_and_idle_ones_last():
     fleet = Harness(["idle", "busy", "outside", "full"])
-    fleet.decoding("busy", 2), fleet.decoding("full", 2)
-    (
-        fleet.measure("busy", running=2),
-        fleet.measure("outside", running=5),
-        fleet.measure("full", running=2, kv_usage=0.9),
-    )
+    fleet.decoding("busy", 2)
+    fleet.decoding("full", 2)
+    fleet.measure("busy", running=2)
+    fleet.measure("outside", running=5)
+    fleet.measure("full", running=2, kv_usage=0.9)
     weights = {pod: urgency([fleet.target(pod)], fleet.now) for pod in fleet.pods}
     assert weights["idle"] < weights["busy"] < weights["outside"] == weights["full"]

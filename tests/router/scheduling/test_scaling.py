@@ -311,12 +311,18 @@ def test_a_job_is_dropped_if_its_turn_has_no_prompt():
     assert fleet.warm() == []
 
 
-def test_a_prefix_that_a_joining_pod_cannot_take_does_not_delay_the_next():
+def joined_by_c():
+    """The fleet, and its two shared prefixes."""
     fleet, hot, mild = Scaled(), text(2048), text(2048)
     for system in [hot] * 9 + [mild] * 3:
         fleet.serve(system + text(1500), to=["a"])
     fleet.set_pod("c")
     fleet.survey()
+    return fleet, hot, mild
+
+
+def test_a_prefix_that_a_joining_pod_cannot_take_does_not_delay_the_next():
+    fleet, _, mild = joined_by_c()
     (job,) = fleet.warmer.due(fleet.now)
     assert fleet.warmer.start(job, Harness.request(fleet, job.prompt(), to=["a"]), fleet.now) is None
     assert [(pod, tokens) for pod, tokens, _ in fleet.warm()] == [("c", mild)]
@@ -336,11 +342,7 @@ def test_a_pod_that_fails_is_not_asked_for_ever():
 
 
 def test_a_joining_pod_gets_the_shared_prefixes_hottest_first():
-    fleet, hot, mild = Scaled(), text(2048), text(2048)
-    for system in [hot] * 9 + [mild] * 3:
-        fleet.serve(system + text(1500), to=["a"])
-    fleet.set_pod("c")
-    fleet.survey()
+    fleet, hot, mild = joined_by_c()
     assert [(pod, tokens) for pod, tokens, _ in fleet.warm()] == [("c", hot), ("c", mild)]
 
 
