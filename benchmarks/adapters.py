@@ -19,6 +19,7 @@ from warmpod_worker.engine.scheduler import Scheduler
 from warmpod_worker.engine.sequence import Adapter
 
 ADAPTERS, PODS, SEATS, REQUESTS = 200, 16, 8, 8000
+POLICIES = "fastest", "weighted", "least-load"
 
 
 class Placed(Simulation):
@@ -69,7 +70,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=1, help="the constants were chosen on seed 0")
     parser.add_argument("--speeds", type=float, nargs="+", default=[1, 3], help="1 is 20 requests a second")
-    parser.add_argument("--policies", nargs="+", default=["fastest", "weighted"], help="that choose where one lands")
+    parser.add_argument("--policies", nargs="+", default=POLICIES, help="that choose where one lands")
     arguments = parser.parse_args()
     workload = workloads.WORKLOADS["adapters"]
     with patch.dict(workloads.WORKLOADS, adapters=workload._replace(sessions=partial(workload[0], count=ADAPTERS))):
