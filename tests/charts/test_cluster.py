@@ -303,8 +303,12 @@ def test_the_patch_adds_the_sidecar_to_a_running_deployment(release, tmp_path):
     assert "--shutdown-timeout=120" in template["spec"]["containers"][0]["args"]
     assert template["spec"]["terminationGracePeriodSeconds"] == 150
 
+    def has_rolled_out():
+        pods = release.namespace.list("pods")
+        return len(pods) == 1 and "warmpod:2" in str(pods[0]["spec"]) and kubelet.ready("true", "warmpod/serving")
+
     with Kubelet(release.namespace, tmp_path) as kubelet:
-        (pod,), prompt = ids(wait_until(lambda: kubelet.ready("true", "warmpod/serving"), "the new pod")), new_prompt()
+        (pod,), prompt = ids(wait_until(has_rolled_out, "the last revision's pod")), new_prompt()
         release.ask_directly(pod, prompt)
         release.install(settings=["router.replicas=1", "indexer.enabled=false"], wait=True)
         release.wait_until_exact(kubelet.ready("router"), [pod])

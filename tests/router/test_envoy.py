@@ -127,9 +127,11 @@ def test_a_busy_picker_checks_whole_answers_and_a_sample_of_the_streams(fleet):
     with envoy(fleet.picker, "sampled") as (_, url), openai.OpenAI(base_url=f"{url}/v1", api_key="-") as client:
         messages = [{"role": "user", "content": "Sample me. " * 100}]
 
-        def checks_after(answer):
+        def checks_after(answer, others=0):
             before = metric(fleet, "predictions_total")
             answer()
+            # A client stops at [DONE], which it can have before the picker has seen the stream end.
+            wait_until(lambda: metric(fleet, "pod_in_flight") == others, "the load to be released")
             return metric(fleet, "predictions_total") - before
 
         def whole():
@@ -138,13 +140,12 @@ def test_a_busy_picker_checks_whole_answers_and_a_sample_of_the_streams(fleet):
         def streamed():
             assert turn(client, [*messages])[2].completion_tokens == 8
 
-        whole()
+        checks_after(whole)
         assert [checks_after(whole), checks_after(streamed)] == [1, 1]
         with ExitStack() as streams:
             for _ in range(4):
                 endless = client.chat.completions.create(model="demo", messages=HELLO, max_tokens=100_000, stream=True)
                 next(streams.enter_context(endless))
-            assert [checks_after(whole), checks_after(streamed)] == [1, 0]
-            wait_until(lambda: metric(fleet, "pod_in_flight") == 4, "the unseen stream's load to be released")
+            assert [checks_after(whole, others=4), checks_after(streamed, others=4)] == [1, 0]
         wait_until(lambda: metric(fleet, "pod_in_flight") == 0, "the load to be released")
         assert checks_after(streamed) == 1

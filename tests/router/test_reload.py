@@ -100,7 +100,10 @@ async def test_a_hundred_reloads_under_load_fail_no_request_and_leak_no_descript
                 while True:
                     statuses.append((await it.post(chat(), **bearer("steady"))).status)
 
-            descriptors = len(os.listdir(f"/proc/{it.process.pid}/fd"))  # noqa: PTH208
+            def descriptors():
+                return len(os.listdir(f"/proc/{it.process.pid}/fd"))  # noqa: PTH208
+
+            at_first = descriptors()
             callers = [asyncio.create_task(call()) for _ in range(4)]
             for turn in range(100):
                 written(tmp_path / "next", f"key-{turn}\nsteady\n").replace(keys)
@@ -108,7 +111,7 @@ async def test_a_hundred_reloads_under_load_fail_no_request_and_leak_no_descript
             for caller in callers:
                 assert caller.cancel()
             assert (set(statuses), len(statuses) > 100) == ({200}, True)
-            assert len(os.listdir(f"/proc/{it.process.pid}/fd")) < descriptors + 30  # noqa: PTH208
+            await eventually(lambda: descriptors() < at_first + 15, "idle connections to be closed")
 
 
 async def test_keys_tenants_and_tokens_change(tmp_path):
