@@ -17,6 +17,7 @@ from warmpod.config import Given, read_file, read_variables, resolve
 from warmpod.logs import LogSettings, configure_logging
 from warmpod.options import Option, options_of
 from warmpod_proto.runtime.errors import UsageError
+from warmpod_proto.runtime.tuning import collect_garbage_seldom
 
 _USAGE_STATUS = 2
 _INTERRUPTED_STATUS = 130
@@ -24,6 +25,7 @@ _CONFIG = Option("config", Path, "A YAML file with any of these options as keys.
 
 
 def main() -> NoReturn:
+    collect_garbage_seldom()
     # gRPC's core reads this on import, and would write lines in a format of its own at each failed handshake.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -36,7 +36,6 @@ from warmpod_router.lifecycle.prompts import BLOCK_SIZE, PromptReader
 from warmpod_router.live.adapters import AdapterLoader
 from warmpod_router.live.arrivals import PodArrivals
 from warmpod_router.live.capture import Capture
-from warmpod_router.live.deletion_costs import DeletionCostWriter
 from warmpod_router.live.draining import DrainReporter
 from warmpod_router.live.driver import Driver
 from warmpod_router.live.eligibility import Eligibility
@@ -123,6 +122,9 @@ class Router:
         if settings.warm:
             self._tasks.start(WarmingSender(driver, scaling, fleet, self.scorer, registry).run())
         if settings.pod_deletion_cost:
+            # The Kubernetes client takes a while to import.
+            from warmpod_router.live.deletion_costs import DeletionCostWriter
+
             self._tasks.start(DeletionCostWriter(settings, scaling, registry).run())
         if settings.redis:
             self._tasks.start(PeerRouters(settings, driver, tenants.limiter, tenants.named, registry).run())

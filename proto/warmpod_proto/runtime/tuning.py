@@ -13,9 +13,11 @@ def return_large_blocks() -> None:
         mallopt(_M_TRIM_THRESHOLD, 8 * 2**20)  # Fixing the first leaves this at 128 KiB, which costs CPU.
 
 
-def settle_garbage_collector() -> None:
-    """For the end of start-up."""
-    # A full collection over everything that start-up imported would stall requests for up to 60 ms.
-    gc.freeze()
-    # Requests leave no cycles, and at the usual 700 the collector keeps scanning those in flight.
+def collect_garbage_seldom() -> None:
+    """At its usual threshold, the collector takes a seventh of start-up, and keeps scanning requests in flight."""
     gc.set_threshold(20_000)
+
+
+def settle_garbage_collector() -> None:
+    """For the end of start-up. A full collection over all that was imported would stall requests for up to 60 ms."""
+    gc.freeze()

@@ -5,6 +5,8 @@ import os
 import signal
 import sys
 
+from warmpod_proto.runtime.tuning import collect_garbage_seldom
+
 _PR_SET_PDEATHSIG = 1
 
 if __name__ == "__main__":
@@ -15,6 +17,7 @@ if __name__ == "__main__":
     # The kernel ends this process with its parent, even if it is stopped or stuck by then.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() == int(parent):
+        collect_garbage_seldom()
         from warmpod_router.processes.child import main
 
         sys.exit(main(folder))
