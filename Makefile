@@ -51,5 +51,5 @@ $(VENV)/.installed: $(BUILT_FROM) | $(BIN)/python
 # Logits are compared with tolerances, so the tests pin torch.
 $(VENV)/.dev: $(BUILT_FROM) | $(BIN)/python
 	$(PIP) --no-compile torch==2.13.0
-	$(PIP) --editable '.[dev,torch,plot,otel]'
+	$(PIP) --no-compile --editable '.[dev,torch,plot,otel]'
 	@touch $@ $(VENV)/.installed

@@ -1,7 +1,10 @@
+import gc
 from collections import Counter, defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from warmpod_proto.runtime.tuning import collect_garbage_seldom
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
@@ -9,6 +12,15 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--fail-on-skip", action="store_true", help="Fail the run if any test is skipped.")
+
+
+def pytest_configure():
+    collect_garbage_seldom()
+
+
+def pytest_collection_finish():
+    """Or every full collection would scan torch and the client libraries, which the test modules have imported."""
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import uuid
 
 import pytest
@@ -12,9 +13,21 @@ from tests.support.calls import call
 from tests.support.kubernetes import run_tool
 from tests.support.processes import Process, wait_until
 
+pytestmark = pytest.mark.timeout(900)
 
-@pytest.mark.timeout(900)
-def test_the_compose_example_routes_by_prefix_on_what_the_dockerfile_builds(tmp_path):
+
+@pytest.fixture(scope="module")
+def image(tmp_path_factory):
+    return Image(tmp_path_factory.mktemp("image"), target=list(stages())[-1])
+
+
+def test_a_clean_install_runs_the_demo_outside_the_checkout(image, tmp_path):
+    with Process(*image.entry_point, "demo", "--prefill-pods", 1, env=image.variables, cwd=tmp_path) as demo:
+        assert demo.wait(170) == 0
+        assert re.search(r"Requests split +0 of 72 +[1-9]", demo.output())
+
+
+def test_the_compose_example_routes_by_prefix_on_what_the_dockerfile_builds(image, tmp_path):
     def start(service):
         ip = new_ip()
         command = [*image.entry_point, *(word.replace("0.0.0.0", ip) for word in services[service]["command"])]
@@ -22,7 +35,6 @@ def test_the_compose_example_routes_by_prefix_on_what_the_dockerfile_builds(tmp_
 
     config = run_tool("docker-compose", "--file", "examples/compose.yaml", "config", "--format", "json").stdout
     services, node = json.loads(config)["services"], Node(tmp_path)
-    image = Image(tmp_path / "image", target=list(stages())[-1])
     assert image.user == "65532:65532"
     with contextlib.ExitStack() as stack:
         workers = [start("worker")[0] for _ in range(services["worker"]["deploy"]["replicas"])]

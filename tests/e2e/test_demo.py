@@ -1,18 +1,15 @@
-"""`warmpod demo`, from the checkout and from what a user would install."""
+"""`warmpod demo`, from the checkout. `tests/charts/test_images.py` runs it from a clean install."""
 
 import re
 import signal
 import subprocess
-import sys
 import urllib.request
 from pathlib import Path
 
 import pytest
 
 from tests.support.models import SMOLLM2
-from tests.support.processes import Process, wait_until, warmpod
-
-ROOT = Path(__file__).parents[2]
+from tests.support.processes import wait_until, warmpod
 
 
 def row(output, label):
@@ -76,18 +73,3 @@ def test_a_model_that_cannot_be_loaded_is_named(tmp_path):
     with warmpod("demo", "--model", tmp_path, "--workers", 1) as demo:
         assert demo.wait() == 2
         assert re.search(f"the worker stopped: .*{tmp_path}", demo.output())
-
-
-@pytest.mark.timeout(480)
-def test_a_wheel_built_from_git_runs_the_demo_outside_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv"], check=True)
-    pip = [sys.executable, "-m", "pip", "--quiet", "--python", tmp_path / "venv/bin/python"]
-    subprocess.run([*pip, "wheel", "--no-deps", f"git+{ROOT.as_uri()}"], cwd=tmp_path, check=True)
-    (wheel,) = tmp_path.glob("warmpod-*.whl")
-    subprocess.run([*pip, "install", wheel], cwd=tmp_path, check=True)
-    assert list(tmp_path.glob("venv/lib/*/site-packages/warmpod_indexer/_native*.so"))
-
-    with Process(tmp_path / "venv/bin/warmpod", "demo", cwd=tmp_path) as demo:
-        assert demo.wait(170) == 0
-        round_robin, default = row(demo.output(), "Cache hit rate")
-        assert default > round_robin
