@@ -182,7 +182,7 @@ class Fleet:
             if len(due) > most:
                 due = heapq.nlargest(most, due, key=lambda each: (now - each.load_asked_at) * self.urgency(each.pod.id))
             for number, monitor in enumerate(due, 1):
-                await asyncio.sleep(now + seconds * number / len(due) - time.monotonic())
+                await asyncio.sleep(self._pacing.aligned(now + seconds * number / len(due) - time.monotonic()))
                 monitor.ask_for_load()
             if not due:
                 await asyncio.sleep(seconds)

@@ -81,9 +81,9 @@ class PodMonitor:
             if self._failures:
                 pause = min(pause, _FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 16))
             # However many requests fail, a struggling pod gets only a few checks a second.
-            await asyncio.sleep(min(pause, _RECHECK_SECONDS))
+            await asyncio.sleep(self._pacing.aligned(min(pause, _RECHECK_SECONDS)))
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause - _RECHECK_SECONDS):
+                async with asyncio.timeout(self._pacing.aligned(pause - _RECHECK_SECONDS)):
                     await self._check_now.wait()
 
     async def _check(self) -> None:
@@ -181,7 +181,7 @@ class PodMonitor:
 
     async def _poll_pages(self) -> None:
         while True:
-            await asyncio.sleep(self._pacing.health_interval())
+            await asyncio.sleep(self._pacing.aligned(self._pacing.health_interval()))
             if self.pod.healthy and time.monotonic() >= self.description.pages_due:
                 await self._pacing.turn()
                 await self.description.read_pages()

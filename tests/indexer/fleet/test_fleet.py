@@ -460,6 +460,16 @@ async def test_an_urgent_pod_is_read_most_often_and_no_pod_is_forgotten(rig, mon
     assert urgent.calls["/metrics"] > 2 * max(engine.calls["/metrics"] for engine in others)
 
 
+@pytest.mark.parametrize(("size", "most_shift", "most_ends"), [(2, 0.001, 1001), (200, 0.05, 11), (20_000, 0.05, 11)])
+def test_a_large_fleets_waits_end_together_and_keep_their_mean(size, most_shift, most_ends, monkeypatch):
+    monkeypatch.setattr(time, "monotonic", lambda: 1234.567)
+    waits = [2 + number / 1000 for number in range(1000)]
+    aligned = list(map(Pacing(FleetSettings(), range(size)).aligned, waits))
+    assert aligned == pytest.approx(waits, abs=most_shift + 1e-9)
+    assert len({round(seconds, 6) for seconds in aligned}) <= most_ends
+    assert sum(aligned) == pytest.approx(sum(waits), rel=1e-3)
+
+
 @pytest.mark.parametrize("size", [2, 200, 2000, 20_000])
 def test_polling_has_a_fixed_budget_at_any_size(size):
     pacing = Pacing(FleetSettings(), range(size))
