@@ -50,7 +50,8 @@ def _of_leg(ledger: Ledger, match: PrefixMatch, leg: int, chosen: Candidate, hel
 def _fallbacks(ledger: Ledger, ranked: Sequence[Candidate], eligible: Collection[str], count: int) -> list[str]:
     """A gateway sends a fallback the same headers, so it needs the chosen rank, and to take a split as well."""
     chosen = ranked[0].target
-    pods = dict.fromkeys([*[candidate.target.pod for candidate in ranked], *eligible])
+    priced = dict.fromkeys([candidate.target.pod for candidate in ranked])
+    pods = itertools.chain(priced, (pod for pod in eligible if pod not in priced))
     others = (ledger.target(pod, chosen.rank) for pod in pods if pod != chosen.pod)
     alike = (other.pod for other in others if other and (not ranked[0].prefill or other.transfer == chosen.transfer))
     return list(itertools.islice(alike, count))
