@@ -69,7 +69,7 @@ class EventSocket:
             self._attach()
             undo.pop_all()
         self._receive = self._socket.recv
-        self._messages = SocketReader(poller, self._socket, self._read_message)
+        self._messages = SocketReader(poller, self._socket, self._read_message, self._connections.drained)
         self._changes = SocketReader(poller, self._monitor, self._read_change)
 
     @property
@@ -107,11 +107,7 @@ class EventSocket:
 
     def _read_message(self) -> Pause | None:
         receive = self._receive
-        try:
-            topic = receive(_NOBLOCK, False)
-        except zmq.Again:
-            self._connections.drained()
-            raise
+        topic = receive(_NOBLOCK, False)
         if self._discarding:  # One frame a call, since a message may have millions.
             self._discarding = topic.more
             return None
