@@ -116,8 +116,8 @@ def compare(requests, pods, rounds):
     workload = index_workload.build(requests, pods)
     runs = [[measure(indexer, workload, pods) for indexer in (Warmpod(), Dynamo())] for _ in range(rounds)]
     measures = [
-        ("Ingest, blocks per CPU-second", "2.5 or more", lambda ratio: ratio >= 2.5),
-        ("Memory, bytes per resident block", "0.5 or less", lambda ratio: ratio <= 0.5),
+        ("Ingest, blocks per CPU-second", "3 or more", lambda ratio: ratio >= 3),
+        ("Memory, bytes per resident block", "0.4 or less", lambda ratio: ratio <= 0.4),
         ("Score, CPU microseconds", "0.6 or less", lambda ratio: ratio <= 0.6),
     ]
     rows = []

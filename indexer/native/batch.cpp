@@ -176,4 +176,18 @@ class Splitter {
 
 Batch split_batch(std::string_view payload) { return Splitter(payload).split(); }
 
+std::pair<size_t, size_t> whole_values(std::string_view bytes, size_t most) {
+    Reader reader(bytes);
+    size_t count = 0, length = 0;
+    try {
+        for (; count < most; ++count) {
+            reader.skip();
+            length = reader.at - bytes.data();
+        }
+    } catch (const std::invalid_argument&) {
+        // The next value is cut short, or is not msgpack.
+    }
+    return {count, length};
+}
+
 }  // namespace warmpod

@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "words.h"
@@ -31,5 +32,8 @@ struct Batch {
 
 // Throws std::invalid_argument unless the payload is one whole msgpack array whose second element is an array.
 Batch split_batch(std::string_view payload);
+
+// How many whole msgpack values `bytes` starts with, up to `most`, and their length.
+std::pair<size_t, size_t> whole_values(std::string_view bytes, size_t most);
 
 }  // namespace warmpod

@@ -207,6 +207,7 @@ NB_MODULE(_native, module) {
     module.def("cut_text", cut_text);
     module.def("count_values", count_values, "value"_a.none(), "max_depth"_a);
     module.def("split_batch", split);
+    module.def("whole_values", [](nb::handle bytes, size_t most) { return whole_values(Buffer(bytes).bytes(), most); });
     module.def("key_of", key_of);
     module.def("keys_of", keys_of);
 

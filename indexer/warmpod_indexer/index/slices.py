@@ -1,9 +1,11 @@
 """Cuts a large batch into small ones, so that requests are served between them."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Generator, Iterator
 
 import msgpack
 
+from warmpod_indexer import kernel
 from warmpod_indexer.index.faults import Fault
 from warmpod_proto.kv.framing import Payload
 
@@ -32,32 +34,32 @@ def slices(batch: Payload) -> Iterator[bytes | Fault | None]:
         return
     try:
         remaining, start = _read_head(batch)
-        # The limits on lengths follow from the buffer's, which is thus set to the whole batch.
-        unpacker = msgpack.Unpacker(max_buffer_size=len(batch))
-        offset = fed = end = start
-        count = 0
+        rest = memoryview(batch)[start:]
         while remaining:
-            try:
-                unpacker.skip()
-            except msgpack.OutOfData:
-                if fed >= len(batch):
-                    raise
-                unpacker.feed(batch[fed : fed + SLICE_BYTES])
-                fed += SLICE_BYTES
-                yield None
-                continue
-            previous, end, remaining = end, offset + unpacker.tell(), remaining - 1
-            if count and (count == SLICE_EVENTS or end - start > SLICE_BYTES):
-                yield _batch_of(batch[start:previous], count)
-                start, count = previous, 0
-            if end - previous > MAX_EVENT_BYTES:
-                yield Fault.LIMIT
-                start = end
+            count, length = kernel.whole_values(rest[:SLICE_BYTES], min(remaining, SLICE_EVENTS))
+            if not count:
+                count, length = kernel.whole_values(rest[:MAX_EVENT_BYTES], 1)
+            if count:
+                yield _batch_of(rest[:length], count)
             else:
-                count += 1
-        yield _batch_of(batch[start:end], count)
+                count, length = 1, (yield from _skip_event(rest))
+                yield Fault.LIMIT
+            rest, remaining = rest[length:], remaining - count
     except _UNREADABLE:
         yield Fault.UNDECODABLE_BATCH
+
+
+def _skip_event(events: memoryview) -> Generator[None, None, int]:
+    """Returns the length of the first event, and pauses at each slice of it."""
+    # The limits on lengths follow from the buffer's, which is thus set to all that is left.
+    unpacker = msgpack.Unpacker(max_buffer_size=len(events))
+    for start in range(0, len(events), SLICE_BYTES):
+        yield
+        unpacker.feed(events[start : start + SLICE_BYTES])
+        with contextlib.suppress(msgpack.OutOfData):
+            unpacker.skip()
+            return int(unpacker.tell())
+    raise ValueError("the batch is cut short")
 
 
 def _read_head(batch: Payload) -> tuple[int, int]:

@@ -25,6 +25,7 @@ __all__ = [
     "keys_of",
     "parse_ids",
     "split_batch",
+    "whole_values",
 ]
 
 NATIVE = _kernel.__name__.endswith("_native")
@@ -39,3 +40,4 @@ key_of = _kernel.key_of
 keys_of = _kernel.keys_of
 parse_ids = _kernel.parse_ids
 split_batch = _kernel.split_batch
+whole_values = _kernel.whole_values

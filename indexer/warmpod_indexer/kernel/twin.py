@@ -5,9 +5,11 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import count, pairwise
 from typing import Any, NamedTuple, TypeAlias
 
+import msgpack
 import msgspec
 from xxhash import xxh64_intdigest
 
@@ -132,6 +134,17 @@ def split_batch(payload: Packed) -> tuple[bytes, list[SplitEvent]]:
     if len(runs) > MAX_EVENTS:
         raise ValueError("the batch has too many events")
     return bytes(timestamp), [_merge(run) for run in runs]
+
+
+def whole_values(data: Packed, most: int) -> tuple[int, int]:
+    """How many whole msgpack values `data` starts with, up to `most`, and their length."""
+    unpacker, count, length = msgpack.Unpacker(), 0, 0
+    unpacker.feed(data)
+    with suppress(ValueError, msgpack.UnpackException):
+        while count < most:
+            unpacker.skip()
+            count, length = count + 1, unpacker.tell()
+    return count, length
 
 
 def _split(raw: msgspec.Raw) -> SplitEvent:

@@ -98,6 +98,9 @@ def fuzz(native, seed, rounds):
                 continue
             reshaped, damaged = reshape(rng, step.payload), damage(rng, step.payload, _TAGS)
             assert split(native, unterminated(reshaped)) == split(twin, reshaped), reshaped
+            values = (reshaped * 2 + damaged)[: rng.randrange(4 * len(reshaped))]
+            assert native.whole_values(unterminated(values), 2) == twin.whole_values(values, 2), values
+            native.whole_values(unterminated(damaged), 9)
             with contextlib.suppress(ValueError):
                 native.split_batch(unterminated(damaged))
             cache.apply(rng.choice([step.payload, reshaped, damaged]), lambda *_, routed=routed: (routed, 32))

@@ -1,5 +1,6 @@
 """The native module against its twin."""
 
+import itertools
 import json
 import random
 import sys
@@ -91,6 +92,17 @@ def test_runs_of_removals_and_of_chained_blocks_are_merged(module):
         (pack([1, 2, 3]), None, pack([0, 1, 2]), None, 3),
         (pack([8]), 7, pack([7]), None, 1),
     ]
+
+
+@both
+def test_only_whole_values_are_counted(module):
+    values = [msgspec.msgpack.encode(value) for value in (7, ["a", [300, 2**40, -1]], {"k": b"xy"}, 1.5, None)]
+    data, ends = b"".join(values), [0, *itertools.accumulate(map(len, values))]
+    for size in range(len(data) + 1):
+        count = sum(end <= size for end in ends) - 1
+        assert module.whole_values(data[:size], 9) == (count, ends[count])
+    assert module.whole_values(data, 2) == (2, ends[2])
+    assert module.whole_values(data + b"\xc1" + data, 9) == (5, len(data))
 
 
 @both
