@@ -69,7 +69,7 @@ class EventSocket:
             self._attach()
             undo.pop_all()
         self._receive = self._socket.recv
-        self._messages = SocketReader(poller, self._socket, self._read_message, self._connections.drained)
+        self._messages = SocketReader(poller, self._socket, self._read_message)
         self._changes = SocketReader(poller, self._monitor, self._read_change)
 
     @property
@@ -107,7 +107,11 @@ class EventSocket:
 
     def _read_message(self) -> Pause | None:
         receive = self._receive
-        topic = receive(_NOBLOCK, False)
+        try:
+            topic = receive(_NOBLOCK, False)
+        except zmq.Again:
+            self._connections.drained()
+            raise
         if self._discarding:  # One frame a call, since a message may have millions.
             self._discarding = topic.more
             return None

@@ -14,7 +14,6 @@ from warmpod_proto.kv.framing import Payload
 _TURN_SECONDS, _LONGEST_TURN_SECONDS = 0.004, 0.03
 _SHARE = 0.5
 _REFILL_MS = 1
-_EVENTS, _POLLIN = int(zmq.EVENTS), int(zmq.POLLIN)
 _COPIED_BYTES = 1 << 20
 _QUEUED_PER_PEER = 64
 """Beyond this, TCP pushes back, and the engine's own queue fills and then drops."""
@@ -81,18 +80,12 @@ class Poller:
 
 
 class SocketReader:
-    """Calls `read_one` until the socket is empty. ZMQ signals only that something changed, not that more waits."""
+    """Calls `read_one` until it raises `zmq.Again`. ZMQ signals only that something changed, not that more waits."""
 
-    def __init__(
-        self,
-        poller: Poller,
-        socket: zmq.Socket[bytes],
-        read_one: Callable[[], Pause | None],
-        on_empty: Callable[[], None] = lambda: None,
-    ) -> None:
+    def __init__(self, poller: Poller, socket: zmq.Socket[bytes], read_one: Callable[[], Pause | None]) -> None:
         self._poller = poller
         self._socket = socket
-        self._read_one, self._on_empty = read_one, on_empty
+        self._read_one = read_one
         self._descriptor = socket.fileno()
         self._open = True
         self._queued = False
@@ -112,7 +105,6 @@ class SocketReader:
         self._queued, self.backlogged = False, True
         try:
             while (count := self._read_until(deadline)) is not None:
-                self._on_empty()
                 # A full queue has stopped ZMQ's I/O thread, which needs a moment to fill it again.
                 if count < _QUEUED_PER_PEER or not self._socket.poll(_REFILL_MS):
                     self.backlogged = False
@@ -128,9 +120,6 @@ class SocketReader:
             while self._open and clock() < deadline and not (self._pause and self._pause()):
                 self._pause = read_one()
                 count += 1
-                # Most messages come alone, and building `zmq.Again` for each would take a tenth of their CPU.
-                if count == 1 and self._open and not int(self._socket.get(_EVENTS)) & _POLLIN:
-                    return count
         except zmq.Again:
             return count
         return None
