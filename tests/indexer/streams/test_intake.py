@@ -16,7 +16,7 @@ from warmpod_indexer.server import serve
 from warmpod_indexer.settings import IndexerSettings
 from warmpod_indexer.streams import streams
 from warmpod_indexer.streams.settings import StreamSettings
-from warmpod_indexer.streams.sockets import subscription
+from warmpod_indexer.streams.sockets import event_socket, subscription
 from warmpod_proto.runtime.addresses import Address, Endpoint
 from warmpod_proto.runtime.errors import UsageError
 from warmpod_proto.runtime.logs import ThrottledLog
@@ -182,6 +182,17 @@ async def test_a_message_above_the_limit_is_a_gap_and_the_stream_goes_on(central
         engine.serve(tokens(2))
         await indexer.reaches("partial", 2)
         assert (indexer.hit(tokens(1)), indexer.hit(tokens(2))) == (0, 12)
+
+
+async def test_a_pod_that_stops_is_not_dialled_again_in_the_middle_of_a_message(monkeypatch):
+    monkeypatch.setattr(event_socket, "_REDIAL_SECONDS", 0.001)
+    async with ScriptedEngine() as engine, intake(engine.spec()) as indexer:
+        await engine.subscribed()
+        engine.socket.send_multipart([b""] * 200_000)
+        engine.socket.send_multipart([b""])
+        await until(lambda: refused(indexer, "framing"))
+        engine.stop()
+        await until(lambda: refused(indexer, "framing") == 2)
 
 
 async def test_publishers_past_the_limit_are_refused():

@@ -156,7 +156,9 @@ class EventSocket:
 
     def _dial_again(self) -> None:
         """ZMQ gives up for good after a protocol error, such as a message above the limit."""
-        if not self._peers:
+        if self.backlogged:  # ZMQ aborts the process if a connection is dropped while its message is half read.
+            self._redial = self._loop.call_later(_REDIAL_SECONDS, self._dial_again)
+        elif not self._peers:
             with contextlib.suppress(zmq.ZMQError):
                 self._socket.disconnect(str(self._endpoint))
             self._attach()
