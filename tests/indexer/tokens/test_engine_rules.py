@@ -110,7 +110,9 @@ async def test_sglang_s_pods_split_text_as_tokenizer_json_says(tokens, start):
     reader = await tokens(url, other, source=smol_folder(), token_check_rate=0)
     files = {url: load_tokenizer(str(smol_folder())), other: load_tokenizer(str(smol_folder()), rebuild=False)}
     wanted = {frozenset([pod]): tokenizer.encode("a\n\n1").tolist() for pod, tokenizer in files.items()}
-    while reader.way("local") < 4:
+    before = 0
+    while reader.way("local") - before < len(files):  # A pod is asked while its own tokenizer is still loading.
+        before = reader.way("local")
         found = await reader.groups("/v1/completions", prompt="a\n\n1")
     assert found == wanted
 
