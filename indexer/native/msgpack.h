@@ -61,9 +61,7 @@ class Reader {
     void skip(u64 values = 1) {
         for (; values; --values) {
             const u8 tag = peek();
-            const unsigned wide = tag >> 7;
-            if (!(wide & ((tag & 0xFC) != 0xCC))) take(1 + (wide << (tag & 3)));  // As in `unsigned_integers`.
-            else if (tag == 0xC0 || tag == 0xC2 || tag == 0xC3) ++at;
+            if (tag == 0xC0 || tag == 0xC2 || tag == 0xC3) ++at;
             else if (string() || integer() || binary()) continue;
             else if (const auto items = array()) values += *items;
             else if (const auto pairs = map()) values += 2 * *pairs;

@@ -138,13 +138,13 @@ def split_batch(payload: Packed) -> tuple[bytes, list[SplitEvent]]:
 
 def whole_values(data: Packed, most: int) -> tuple[int, int]:
     """How many whole msgpack values `data` starts with, up to `most`, and their length."""
-    unpacker, count, length = msgpack.Unpacker(), 0, 0
+    unpacker, found, length = msgpack.Unpacker(), 0, 0
     unpacker.feed(data)
     with suppress(ValueError, msgpack.UnpackException):
-        while count < most:
+        while found < most:
             unpacker.skip()
-            count, length = count + 1, unpacker.tell()
-    return count, length
+            found, length = found + 1, unpacker.tell()
+    return found, length
 
 
 def _split(raw: msgspec.Raw) -> SplitEvent:
